@@ -1,0 +1,1 @@
+"""Prompts in, text and tool calls out. Everything below this package knows only token ids."""

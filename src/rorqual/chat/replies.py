@@ -1,0 +1,127 @@
+"""Generated ids to text, reasoning and tool calls, as they come.
+
+`CompletionParser` serves raw prompts and `ReplyParser` chat, with one interface: `feed` ids (never the stop token)
+until the answer ends or `stopped` turns true, then call `finish` once. The deltas add up to the same reply however
+the ids are grouped. Tool markup is never passed on as text, and a call is reported only if it is complete.
+"""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+import deepseek_recipe as recipe
+
+from rorqual.chat.stops import StopMatcher
+from rorqual.chat.tokenizer import Detokenizer, Tokenizer
+
+if TYPE_CHECKING:
+    from rorqual.chat.prompts import ChatPrompt
+
+_THINKING_END = recipe.SpecialToken.ThinkingEnd.default_str()
+_DSML = recipe.SpecialToken.Dsml.default_str()
+_MARKUP_OPENINGS = (f"\n\n<{_DSML}", f"\n<{_DSML}", f"<{_DSML}")
+_CALL_END = f"</{_DSML} invoke>"
+
+
+@dataclass(frozen=True)
+class Delta:
+    """What some ids add to a reply. `tool_calls` has OpenAI's shape, and only `finish` fills it."""
+
+    text: str = ""
+    reasoning: str = ""
+    tool_calls: list[dict[str, Any]] = field(default_factory=list)
+
+
+class CompletionParser:
+    """The continuation of a raw prompt: all of it is text, up to the first stop string."""
+
+    def __init__(self, tokenizer: Tokenizer, stop: str | Sequence[str] | None = None) -> None:
+        self._detokenizer = Detokenizer(tokenizer)
+        self._stops = StopMatcher(stop)
+
+    @property
+    def stopped(self) -> bool:
+        """Whether a stop string has ended the text."""
+        return self._stops.stopped
+
+    def feed(self, ids: Iterable[int]) -> Delta:
+        return Delta(self._stops.feed(self._detokenizer.feed(ids)))
+
+    def finish(self, *, cut_short: bool) -> Delta:
+        """The text held back. It is the same whether or not a limit cut the answer short."""
+        return Delta(self._stops.feed(self._detokenizer.flush()) + self._stops.flush())
+
+
+class ReplyParser:
+    """The assistant's turn: reasoning, then the answer, then tool calls. Stop strings apply to the answer alone."""
+
+    def __init__(self, tokenizer: Tokenizer, prompt: ChatPrompt, stop: str | Sequence[str] | None = None) -> None:
+        self._detokenizer = Detokenizer(tokenizer)
+        self._stops = StopMatcher(stop)
+        self._openings = StopMatcher(_MARKUP_OPENINGS if prompt.has_tools else None)
+        self._markup: list[str] = []
+        self._thinking_end_id = tokenizer.control_ids.get(_THINKING_END)
+        self._in_reasoning = prompt.starts_in_reasoning
+        self._at_section_start = not prompt.continues_turn
+
+    @property
+    def stopped(self) -> bool:
+        """Whether a stop string has ended the answer."""
+        return self._stops.stopped
+
+    def feed(self, ids: Iterable[int]) -> Delta:
+        deltas = [self._feed_one(token_id) for token_id in ids]
+        return Delta("".join(delta.text for delta in deltas), "".join(delta.reasoning for delta in deltas))
+
+    def finish(self, *, cut_short: bool) -> Delta:
+        """What was held back, and the tool calls. `cut_short` says that a limit ended the reply, not the model."""
+        # After a cut, an ending such as "\n\n<" is far more likely to be the start of a call than text.
+        last = Delta() if cut_short and self._openings.flush() else self._end_section()
+        called = self._openings.stopped and not self.stopped
+        tool_calls = _parse_tool_calls(self._openings.rest + "".join(self._markup)) if called else []
+        return Delta(last.text + self._stops.flush(), last.reasoning, tool_calls)
+
+    def _feed_one(self, token_id: int) -> Delta:
+        if self._openings.stopped:
+            self._markup.append(self._detokenizer.feed([token_id]))
+            return Delta()
+        # Only the token ends the reasoning: a model can write about "</think>" in ordinary characters.
+        if token_id != self._thinking_end_id:
+            return self._pass_on(self._openings.feed(self._detokenizer.feed([token_id])))
+        if not self._in_reasoning:
+            return Delta()
+        last = self._end_section()
+        self._in_reasoning, self._at_section_start = False, True
+        return last
+
+    def _end_section(self) -> Delta:
+        return self._pass_on(self._openings.feed(self._detokenizer.flush()) + self._openings.flush())
+
+    def _pass_on(self, text: str) -> Delta:
+        if self._at_section_start:
+            text = text.lstrip("\n")
+            self._at_section_start = not text
+        return Delta(reasoning=text) if self._in_reasoning else Delta(self._stops.feed(text))
+
+
+def _parse_tool_calls(markup: str) -> list[dict[str, Any]]:
+    """The complete calls in a block of tool markup. Half a call must not be run, so it is left out."""
+    finished, call_end, _ = markup.rpartition(_CALL_END)
+    request = recipe.ConversationRequest(recipe.Conversation(), recipe.ModelVersion.DeepseekV41Flash)
+    stream = recipe.StreamProcessor(
+        recipe.ChatCompletionRequest.chunk_generator(request, "", ""), recipe.ParsingOptions()
+    )
+    response = recipe.ChatCompletionResponse("", "", 0, 0, 0)
+    for update in (
+        recipe.InferenceChunk.ready(),
+        recipe.InferenceChunk.text(finished + call_end),
+        recipe.InferenceChunk.finish(recipe.InferenceFinishReason.Stop),
+    ):
+        for chunk in stream.push(update):
+            assert isinstance(chunk, recipe.ChatCompletionChunk)
+            response.accumulate(chunk)
+    calls = json.loads(response.to_json())["choices"][0]["message"].get("tool_calls") or []
+    return [{"id": call["id"], "type": "function", "function": call["function"]} for call in calls]
