@@ -1,0 +1,87 @@
+"""A checkpoint on the Hugging Face Hub, kept in that library's cache.
+
+Only the config, the index, the tokenizer and the shards that the model reads are fetched, all from one commit.
+No code from the repository is fetched or run.
+"""
+
+import shutil
+from collections.abc import Mapping
+from pathlib import Path
+
+from huggingface_hub import constants, errors, hf_hub_download, try_to_load_from_cache
+
+from rorqual.config import Config
+from rorqual.errors import CapacityError, ModelError
+from rorqual.weights.checkpoint import CONFIG, INDEX, SINGLE_SHARD, Checkpoint
+from rorqual.weights.schema import tensor_specs
+from rorqual.weights.tokenizer import TOKENIZER
+
+
+class HubCheckpoint(Checkpoint):
+    """Making one fetches the small files. `open` fetches the shards."""
+
+    def __init__(self, repository: str, tokenizer_path: Path | None = None) -> None:
+        if (config_path := _download(repository, CONFIG, None)) is None:
+            raise ModelError(f"{repository} on the Hugging Face Hub has no {CONFIG}, so it is not a checkpoint.")
+        Config.from_file(config_path)  # Another kind of model is refused before anything more is fetched.
+        snapshot = config_path.parent  # named after its commit
+        if not (snapshot / SINGLE_SHARD).exists():
+            _download(repository, INDEX, snapshot.name)
+        _download(repository, TOKENIZER, snapshot.name)
+        super().__init__(snapshot, tokenizer_path)
+        self.name = repository
+
+    def _fetch(self, shard_bytes: Mapping[str, int]) -> None:
+        absent = sorted(shard for shard in shard_bytes if not (self.directory / shard).exists())
+        needed, free = sum(shard_bytes[shard] for shard in absent), shutil.disk_usage(self.directory).free
+        if needed > free:
+            raise CapacityError(
+                f"Downloading {self.name} needs {needed / 2**30:,.1f} GiB, but {constants.HF_HUB_CACHE} has "
+                f"{free / 2**30:,.1f} GiB free. Make room, or set HF_HUB_CACHE to a directory on a larger disk."
+            )
+        for shard in absent:
+            if _download(self.name, shard, self.directory.name) is None:
+                listed = f"which its {INDEX} lists" if self._shard_of is not None else f"and has no {INDEX}"
+                raise ModelError(f"{self.name} on the Hugging Face Hub is missing {shard}, {listed}.")
+
+    def _fetch_single_shard(self) -> None:
+        self._fetch({SINGLE_SHARD: sum(spec.nbytes for spec in tensor_specs(self.config).values())})
+
+
+def _download(repository: str, file: str, commit: str | None) -> Path | None:
+    """The file in the cache, or None if the repository has no such file."""
+    # What the cache knows of a commit is final, the absence of a file included, so offline use works.
+    if commit is not None and (cached := try_to_load_from_cache(repository, file, revision=commit)) is not None:
+        return Path(cached) if isinstance(cached, str) else None
+    try:
+        return Path(hf_hub_download(repository, file, revision=commit, library_name="rorqual"))
+    except errors.LocalEntryNotFoundError as error:
+        raise ModelError(_unreachable(repository, file, error)) from None
+    except errors.EntryNotFoundError:
+        return None
+    except errors.GatedRepoError:
+        raise ModelError(
+            f"{repository} is gated. Ask for access on its Hugging Face page, then log in with `hf auth login`."
+        ) from None
+    except (errors.RepositoryNotFoundError, errors.HFValidationError):
+        raise ModelError(
+            f"{repository} is neither a directory here nor a model on the Hugging Face Hub. "
+            "Check the spelling; for a private model, log in with `hf auth login`."
+        ) from None
+    except Exception as error:  # The transports underneath share no base class, and differ between versions.
+        raise ModelError(f"Downloading {file} of {repository} failed: {_first_line(error)}") from error
+
+
+def _unreachable(repository: str, file: str, error: Exception) -> str:
+    if constants.HF_HUB_OFFLINE:
+        cause = "HF_HUB_OFFLINE forbids downloading it. Unset that"
+    else:
+        cause = f"the Hub did not provide it ({_first_line(error.__cause__ or error)}). Check the connection"
+    return (
+        f"{repository} is not a directory here, its {file} is not in the Hugging Face cache, and {cause}, "
+        "or give a checkpoint directory."
+    )
+
+
+def _first_line(error: BaseException) -> str:
+    return str(error).strip().partition("\n")[0][:300] or type(error).__name__
