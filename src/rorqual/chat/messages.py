@@ -21,6 +21,9 @@ MAX_MESSAGES = 100_000
 MAX_TOOLS = 4096
 MAX_JSON_DEPTH = 64
 
+# The recipe finds a message's images by searching its text for a marker, so that must be one no user can write.
+IMAGE_MARKER = f"<{secrets.token_hex(16)}>"
+
 _ROLES = ("system", "developer", "user", "assistant", "tool", "latest_reminder")
 _EFFORTS: dict[str, Any] = {
     "minimal": "low",
@@ -63,8 +66,8 @@ def _check_order(turns: Sequence[recipe.Message]) -> None:
         raise RequestError('messages is empty. Give at least one, such as {"role": "user", "content": "Hello"}.')
     calls_are_open = False
     for index, turn in enumerate(turns):
-        if turn.prefix and index < len(turns) - 1:
-            raise RequestError(f"messages[{index}].prefix is set, but only the last message can be continued.")
+        if turn.prefix and (turn.tool_calls or index < len(turns) - 1):
+            raise RequestError(f"messages[{index}] has prefix, which only a last message without tool_calls can have.")
         if turn.role != "tool":
             calls_are_open = bool(turn.tool_calls)
         elif not calls_are_open:
@@ -77,15 +80,15 @@ def _message(message: Mapping[str, Any], where: str) -> recipe.Message:
         raise RequestError(f"{where}.role is {role!r:.80}. Choose one of {', '.join(_ROLES)}.")
     if role != "assistant" and message.get("content") is None:
         raise RequestError(f"{where} has no content. Give a string or a list of parts.")
-    # The recipe finds images in the content by this marker, so it must be one that no text can contain.
-    marker = f"<{secrets.token_hex(16)}>"
-    text, images = _content(message.get("content"), f"{where}.content", marker)
+    text, images = _content(message.get("content"), f"{where}.content")
     if role == "user":
-        return recipe.UserMessage(text, images, image_token=marker)
+        return recipe.UserMessage(text, images, image_token=IMAGE_MARKER)
     if role == "tool":
-        return recipe.ToolMessage(text, _optional_text(message, "tool_call_id", where), images, image_token=marker)
+        return recipe.ToolMessage(
+            text, _optional_text(message, "tool_call_id", where), images, image_token=IMAGE_MARKER
+        )
     if role in ("system", "developer"):
-        return recipe.SystemMessage(text, images, image_token=marker)
+        return recipe.SystemMessage(text, images, image_token=IMAGE_MARKER)
     if images:
         raise RequestError(f"{where} has an image, which the {role} role can't have. Put it in a user message.")
     if role == "latest_reminder":
@@ -95,7 +98,7 @@ def _message(message: Mapping[str, Any], where: str) -> recipe.Message:
     return recipe.AssistantMessage(text, reasoning or "", calls or None, prefix=bool(message.get("prefix")))
 
 
-def _content(content: object, where: str, marker: str) -> tuple[str, list[recipe.ImageSource]]:
+def _content(content: object, where: str) -> tuple[str, list[recipe.ImageSource]]:
     if isinstance(content, str):
         return check_text(content, where), []
     if not isinstance(content, list | tuple | None):
@@ -106,7 +109,7 @@ def _content(content: object, where: str, marker: str) -> tuple[str, list[recipe
         if part.get("type") == "text":
             texts.append(check_text(part.get("text"), f"{at}.text"))
         elif part.get("type") == "image_url":
-            texts.append(marker)
+            texts.append(IMAGE_MARKER)
             images.append(recipe.BytesImageSource(_inline_image(part.get("image_url"), at), path=at))
         else:
             raise RequestError(f"{at}.type is {part.get('type')!r:.80}. Choose text or image_url.")

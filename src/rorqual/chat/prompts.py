@@ -1,7 +1,8 @@
 """Messages to the token ids of a DeepSeek-V4.1 chat prompt.
 
 `deepseek-recipe` lays the prompt out and says where it put control tokens. Only those places become control ids;
-all that lies between them is encoded as plain text, so nothing a user or a tool wrote can act as one.
+all that lies between them is encoded as plain text, so nothing a user or a tool wrote can act as one. (In the
+assistant's own earlier turns, the recipe does restore the tokens that point into an image, such as `<｜box｜>`.)
 """
 
 from collections.abc import Mapping, Sequence
@@ -10,7 +11,7 @@ from typing import Any
 
 import deepseek_recipe as recipe
 
-from rorqual.chat.messages import build_conversation
+from rorqual.chat.messages import IMAGE_MARKER, build_conversation
 from rorqual.chat.tokenizer import Tokenizer, check_text
 from rorqual.config import Config
 from rorqual.errors import RequestError
@@ -43,11 +44,11 @@ class ChatFormat:
     def __init__(self, tokenizer: Tokenizer, config: Config) -> None:
         self._tokenizer = tokenizer
         self._config = config
-        self._encoding = recipe.DeepseekV41Encoding().with_special_tokens(recipe.SpecialTokens(image=_IMAGE))
+        self._encoding = recipe.DeepseekV41Encoding()
         self._control_ids = dict(tokenizer.control_ids)
         # DeepSeek publishes the V4.1 tokenizer with two spellings of the image placeholder.
         respelt = self._control_ids.get(recipe.SpecialToken.Image.default_str()) == config.image_token_id
-        if config.vision is not None and (_IMAGE in self._control_ids or respelt):
+        if _IMAGE in self._control_ids or respelt:
             self._control_ids[_IMAGE] = config.image_token_id
 
     def render(
@@ -66,8 +67,8 @@ class ChatFormat:
             raise
         except (ValueError, OverflowError, recipe.ConversionError) as error:
             raise RequestError(f"The conversation can't be put in the chat format: {error}") from error
-        ids = self._encode(rendered)
         images = self._preprocess(rendered.image_sources)
+        ids = self._encode(rendered)
         ids, image_starts = expand_images(ids, images, self._config.image_token_id) if images else (ids, [])
         last = conversation.messages[-1]
         return ChatPrompt(
@@ -85,7 +86,8 @@ class ChatFormat:
         encoded = 0
         for start, end in rendered.special_ranges:
             ids += self._tokenizer.encode_plain(text[encoded:start])
-            ids.append(self._control_id(text[start:end]))
+            spelling = text[start:end]
+            ids.append(self._control_id(_IMAGE if spelling == IMAGE_MARKER else spelling))
             encoded = end
         return ids + self._tokenizer.encode_plain(text[encoded:])
 
