@@ -1,0 +1,40 @@
+"""Fixtures and markers for all tests."""
+
+from collections.abc import Iterator
+
+import pytest
+import torch
+
+import emulator
+from rorqual.kernels import cuda
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    config.addinivalue_line("markers", "gpu: needs a CUDA GPU, and is skipped without one")
+
+
+def pytest_collection_modifyitems(items: list[pytest.Item]) -> None:
+    for item in items:
+        if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+            item.add_marker(pytest.mark.skip(reason="needs a CUDA GPU"))
+
+
+@pytest.fixture
+def emulated_device() -> Iterator[torch.device]:
+    if not emulator.available():
+        pytest.skip("the kernel emulator needs Linux and g++")
+    with emulator.emulated():
+        yield torch.device("cpu")
+
+
+@pytest.fixture
+def hopper_device() -> torch.device:
+    if not (torch.cuda.is_available() and cuda.supported(torch.device("cuda", 0))):
+        pytest.skip("needs a Hopper GPU")
+    return torch.device("cuda", 0)
+
+
+@pytest.fixture(params=["emulator", pytest.param("gpu", marks=pytest.mark.gpu)])
+def tuned_device(request: pytest.FixtureRequest) -> torch.device:
+    """A device on which the CUDA C++ kernels run: the CPU under the emulator, then a Hopper GPU."""
+    return request.getfixturevalue("emulated_device" if request.param == "emulator" else "hopper_device")
