@@ -1,0 +1,1 @@
+"""What sequences remember, and how a step's tokens find it."""

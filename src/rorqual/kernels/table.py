@@ -1,0 +1,41 @@
+"""The set of operations that a model is handed."""
+
+from rorqual.kernels.attention import attend
+from rorqual.kernels.compressor import pool_groups
+from rorqual.kernels.engram import fetch_rows, gate_streams, hash_ngrams
+from rorqual.kernels.experts import experts
+from rorqual.kernels.indexer import index_scores, locate
+from rorqual.kernels.linear import grouped_linear, linear
+from rorqual.kernels.norm import norm
+from rorqual.kernels.rings import keep, look_back
+from rorqual.kernels.routing import route
+from rorqual.kernels.store import store
+from rorqual.kernels.streams import read_streams, write_streams
+from rorqual.kernels.topk import block_scores, top_k
+
+
+class Kernels:
+    """The twins. `cuda.table.TunedKernels` overrides every one."""
+
+    tuned = False
+    """Whether the operations never wait for the device, so that a CUDA graph can hold them."""
+
+    linear = staticmethod(linear)
+    grouped_linear = staticmethod(grouped_linear)
+    norm = staticmethod(norm)
+    read_streams = staticmethod(read_streams)
+    write_streams = staticmethod(write_streams)
+    look_back = staticmethod(look_back)
+    keep = staticmethod(keep)
+    store = staticmethod(store)
+    pool_groups = staticmethod(pool_groups)
+    index_scores = staticmethod(index_scores)
+    top_k = staticmethod(top_k)
+    block_scores = staticmethod(block_scores)
+    locate = staticmethod(locate)
+    attend = staticmethod(attend)
+    route = staticmethod(route)
+    experts = staticmethod(experts)
+    hash_ngrams = staticmethod(hash_ngrams)
+    fetch_rows = staticmethod(fetch_rows)
+    gate_streams = staticmethod(gate_streams)

@@ -1,0 +1,54 @@
+"""The mixture of experts: a few routed experts for each token, and one that all tokens share."""
+
+import torch
+from torch import Tensor, nn
+
+from rorqual.cache.step import Step
+from rorqual.config import Config
+from rorqual.formats import Matrix, Storage
+from rorqual.kernels.experts import SwiGLU
+
+
+class Router(Matrix):
+    """The matrix that scores the experts, and the biases that balance their load for text and for images."""
+
+    bias: Tensor
+    bias_vl: Tensor
+
+    def __init__(self, experts: int, width: int) -> None:
+        super().__init__(Storage.BF16, experts, width)
+        self.register_buffer("bias", torch.zeros(experts))
+        self.register_buffer("bias_vl", torch.zeros(experts))
+
+
+class Experts(nn.Module):
+    """One expert, or a stack of `count`."""
+
+    def __init__(self, config: Config, storage: Storage, count: int | None = None) -> None:
+        super().__init__()
+        self.limit = config.swiglu_limit
+        self.w1 = Matrix(storage, config.moe_intermediate_size, config.hidden_size, count)
+        self.w3 = Matrix(storage, config.moe_intermediate_size, config.hidden_size, count)
+        self.w2 = Matrix(storage, config.hidden_size, config.moe_intermediate_size, count)
+
+    @property
+    def swiglu(self) -> SwiGLU:
+        return SwiGLU(gate=self.w1, up=self.w3, down=self.w2, limit=self.limit)
+
+
+class MixtureOfExperts(nn.Module):
+    def __init__(self, config: Config, experts: int, active: int) -> None:
+        super().__init__()
+        self.active = active
+        self.gate = Router(experts, config.hidden_size)
+        self.experts = Experts(config, Storage.FP4, experts)
+        self.shared_experts = Experts(config, Storage.FP8)
+
+    def forward(self, x: Tensor, step: Step) -> Tensor:
+        """[tokens, width] to the terms of the output, [tokens, active + 1, width]."""
+        ops, biases = step.ops, (self.gate.bias, self.gate.bias_vl)
+        logits = ops.linear(x, self.gate, wide=True)
+        chosen, weights = ops.route(
+            logits, biases, step.tokens.is_image, self.active, step.config.routed_scaling_factor
+        )
+        return ops.experts(x, chosen, weights, self.experts.swiglu, self.shared_experts.swiglu)

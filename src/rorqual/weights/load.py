@@ -1,0 +1,166 @@
+"""From a source of tensors to a model: each tensor streams to its place, in the form that its kernels read.
+
+Weights stay packed. On the tuned path their bits are rearranged into tiles as they enter the GPU. The one exception is
+a small model on the twins, which is expanded to floats: that is quicker to run, and it is the form that trains.
+"""
+
+import math
+import os
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from rorqual.config import Config
+from rorqual.errors import ModelError
+from rorqual.formats import Matrix, Storage
+from rorqual.formats.matrix import dequantise
+from rorqual.kernels.cuda import tiles
+from rorqual.model.transformer import Transformer
+from rorqual.progress import Advance, progress_bar
+from rorqual.weights.numerics import Numerics, choose_device, choose_numerics
+from rorqual.weights.placement import host_table, require_memory
+from rorqual.weights.schema import TensorSpec, is_drafter_tensor, tensor_specs
+from rorqual.weights.source import Source, open_source
+
+EXPAND_BYTES = 1 << 30
+"""A model is expanded if its floats take no more than this."""
+TABLE_PIECE_BYTES = 1 << 28
+_EXPERT = re.compile(r"(?<=\.experts)\.\d+")
+
+
+def load_model(
+    model: str | os.PathLike[str], *, device: str | torch.device | None = None, numerics: str = "fast"
+) -> Transformer:
+    """Load a checkpoint directory, a Hugging Face id or `synthetic:SPEC` as a `torch.nn.Module`.
+
+    `numerics` is "exact" (fp32) or "fast". The device is a GPU if there is one.
+    """
+    chosen = choose_device(device)
+    source = open_source(model)
+    try:
+        return Loader(source, chosen, choose_numerics(numerics, source.config, chosen)).load()
+    finally:
+        source.close()
+
+
+@dataclass(frozen=True)
+class Loader:
+    source: Source
+    device: torch.device
+    numerics: Numerics
+    drafter: bool = True
+    """Whether to load the drafter, if there is one."""
+
+    def footprint(self) -> tuple[int, int]:
+        """The bytes that the weights will take on the device, and besides those in host memory. It needs no weights."""
+        specs = self._specs(self.source.config)
+        if self._expands(specs):
+            return _expanded_bytes(specs, self.numerics.dtype), 0
+        total = sum(spec.nbytes for spec in specs.values())
+        if self.device.type == "cpu":
+            return total, 0
+        tables = sum(spec.nbytes for name, spec in specs.items() if ".engram.embed." in name)
+        # A tile of FP8 repeats its scales, which costs a 64th.
+        padding = sum(spec.nbytes for spec in specs.values() if spec.dtype == "F8_E4M3" and ".embed." not in spec.name)
+        return total - tables + padding // 64, tables
+
+    def load(self) -> Transformer:
+        require_memory(self.source.name, self.device, *self.footprint())
+        self.source.open()
+        config, numerics = self.source.config, self.numerics
+        classes = self.source.token_classes().to(self.device) if config.engram_layer_ids else None
+        with torch.device("meta"):
+            model = Transformer(config, classes, numerics.dtype, numerics.ops)
+        if not self.drafter:
+            model.mtp = None
+        specs = self._specs(config)
+        expand, largest_scale = self._expands(specs), torch.zeros((), dtype=torch.uint8, device=self.device)
+        with progress_bar("Loading", sum(spec.nbytes for spec in specs.values()), in_bytes=True) as advance:
+            for name, stored in _by_parameter(specs).items():
+                path, _, attribute = name.rpartition(".")
+                owner = model.get_submodule(path)
+                if not isinstance(owner, Matrix) or attribute != "weight":
+                    self._fill_plain(owner, attribute, stored[0], expand, advance)
+                    continue
+                owner.quantises_input = numerics.quantises_inputs and owner.storage is not Storage.BF16
+                if owner.storage is Storage.FP8_ROW and not expand:
+                    owner.set_packed(*(self._read_table(spec, advance) for spec in stored))
+                else:
+                    self._fill_matrix(owner, self._read_matrices(stored, largest_scale, advance), expand)
+        if int(largest_scale) > tiles.LARGEST_SCALE_BYTE:
+            size = "NaN" if largest_scale == 255 else f"2^{int(largest_scale) - 127}"
+            raise ModelError(f"{self.source.name} has a weight scale of {size}, so it is damaged. Fetch it again.")
+        return model
+
+    def _specs(self, config: Config) -> dict[str, TensorSpec]:
+        return {
+            name: spec for name, spec in tensor_specs(config).items() if self.drafter or not is_drafter_tensor(name)
+        }
+
+    def _expands(self, specs: dict[str, TensorSpec]) -> bool:
+        return not self.numerics.ops.tuned and _expanded_bytes(specs, self.numerics.dtype) <= EXPAND_BYTES
+
+    def _fill_plain(self, owner: nn.Module, attribute: str, spec: TensorSpec, expand: bool, advance: Advance) -> None:
+        value = self.source.read(spec.name, self.device)
+        if expand:
+            value = value.to(torch.promote_types(value.dtype, self.numerics.dtype))
+        is_parameter = isinstance(getattr(owner, attribute), nn.Parameter)
+        setattr(owner, attribute, nn.Parameter(value, requires_grad=expand) if is_parameter else value)
+        advance(spec.nbytes)
+
+    def _read_matrices(
+        self, stored: list[TensorSpec], largest_scale: Tensor, advance: Advance
+    ) -> Iterator[tuple[Tensor, Tensor | None]]:
+        """The weight and scale of a matrix, or of each expert in turn."""
+        for spec in stored:
+            if spec.name.endswith(".weight"):
+                weight, scale = self.source.read(spec.name, self.device), None
+                if spec.dtype != "BF16":
+                    scale = self.source.read(spec.name.removesuffix("weight") + "scale", self.device)
+                    torch.maximum(largest_scale, scale.max(), out=largest_scale)
+                yield weight, scale
+            advance(spec.nbytes)
+
+    def _fill_matrix(self, matrix: Matrix, parts: Iterator[tuple[Tensor, Tensor | None]], expand: bool) -> None:
+        if self.numerics.ops.tuned:
+            tiled = torch.empty(tiles.tiled_shape(matrix), dtype=torch.uint8, device=self.device)
+            for out, (weight, scale) in zip(tiled, parts, strict=True):
+                tiles.tile(matrix, weight, scale, out)
+            matrix.set_tiled(tiled)
+            return
+        weights, scales = zip(*parts, strict=True)
+        weight = torch.stack(weights) if matrix.count else weights[0]
+        if matrix.storage is Storage.BF16:
+            matrix.weight = nn.Parameter(weight.to(self.numerics.dtype) if expand else weight, requires_grad=expand)
+            return
+        scale = torch.stack(scales) if matrix.count else scales[0]
+        if expand:
+            matrix.weight = nn.Parameter(dequantise(matrix.storage, weight, scale).to(self.numerics.dtype))
+        else:
+            matrix.set_packed(weight, scale)
+
+    def _read_table(self, spec: TensorSpec, advance: Advance) -> Tensor:
+        """An Engram table stays in host memory, from where a GPU reads the few rows that each token needs."""
+        table = host_table(spec.shape, self.device)
+        piece = TABLE_PIECE_BYTES // spec.shape[1]
+        for start in range(0, len(table), piece):
+            rows = table[start : start + piece]
+            self.source.read_rows(spec.name, start, start + len(rows), rows)
+            advance(rows.nbytes)
+        return table
+
+
+def _by_parameter(specs: dict[str, TensorSpec]) -> dict[str, list[TensorSpec]]:
+    """The stored tensors behind each of the model's: a weight and its scale, for every expert of a stack."""
+    groups: dict[str, list[TensorSpec]] = {}
+    for name, spec in specs.items():
+        groups.setdefault(re.sub(r"\.scale$", ".weight", _EXPERT.sub("", name)), []).append(spec)
+    return groups
+
+
+def _expanded_bytes(specs: dict[str, TensorSpec], dtype: torch.dtype) -> int:
+    values = {"I8": 2, "F8_E8M0": 0}
+    return sum(math.prod(spec.shape) * values.get(spec.dtype, 1) for spec in specs.values()) * dtype.itemsize

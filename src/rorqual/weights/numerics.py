@@ -1,0 +1,58 @@
+"""Which arithmetic a model runs in, on which device."""
+
+import logging
+from dataclasses import dataclass
+
+import torch
+
+from rorqual.config import Config
+from rorqual.errors import RequestError
+from rorqual.kernels.cuda.table import TunedKernels, why_not_tuned
+from rorqual.kernels.table import Kernels
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Numerics:
+    dtype: torch.dtype
+    """Of activations and residual streams. The caches' quantisers are on in every mode."""
+    ops: Kernels
+    quantises_inputs: bool = False
+
+    def describe(self) -> str:
+        return f"{'tuned Hopper' if self.ops.tuned else 'PyTorch'} kernels in {str(self.dtype).removeprefix('torch.')}"
+
+
+EXACT = Numerics(torch.float32, Kernels())
+RELEASED = Numerics(torch.bfloat16, Kernels(), quantises_inputs=True)
+"""The arithmetic of DeepSeek's own code. `fast` must be as close to `EXACT` as this is."""
+TUNED = Numerics(torch.bfloat16, TunedKernels())
+
+
+def choose_device(device: str | torch.device | None) -> torch.device:
+    if device is None or device == "auto":
+        device = "cuda" if torch.cuda.is_available() else "cpu"
+    try:
+        chosen = torch.device(device)
+    except (RuntimeError, TypeError):
+        chosen = None
+    if chosen is None or chosen.type not in ("cpu", "cuda"):
+        raise RequestError(f"device must be 'cpu', 'cuda' or 'cuda:N', not {device!r}.")
+    if chosen.type == "cpu":
+        return torch.device("cpu")
+    if (chosen.index or 0) >= (found := torch.cuda.device_count()):
+        raise RequestError(f"There is no device {str(device)!r}: PyTorch sees {found} GPUs. Use device 'cpu'.")
+    return torch.device("cuda", torch.cuda.current_device() if chosen.index is None else chosen.index)
+
+
+def choose_numerics(name: str, config: Config, device: torch.device) -> Numerics:
+    if name not in ("exact", "fast"):
+        raise RequestError(f"numerics must be 'fast' or 'exact', not {name!r}.")
+    if name == "exact" or device.type == "cpu":  # Few CPUs multiply bf16 faster than fp32.
+        return EXACT
+    reason = why_not_tuned(config, device)
+    if reason is None:
+        return TUNED
+    log.warning("Using the plain PyTorch kernels, which are much slower than the tuned ones: %s.", reason)
+    return Numerics(torch.bfloat16, Kernels()) if torch.cuda.get_device_capability(device)[0] >= 8 else EXACT
