@@ -91,7 +91,7 @@ def vision_fields(section: object, kind: type) -> dict[str, Any]:
 
 def document(values: dict[str, Any]) -> dict[str, Any]:
     """config.json for the fields of a `Config`."""
-    text = {key: list(value) if isinstance(value, tuple) else value for key, value in values.items()}
+    text: dict[str, Any] = {key: list(value) if isinstance(value, tuple) else value for key, value in values.items()}
     text["rope_scaling"] = {"rope_type": "yarn", **text["rope_scaling"]}
     vision = text.pop("vision")
     token_ids = {key: text.pop(key) for key in _TOKEN_IDS}

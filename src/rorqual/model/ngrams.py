@@ -43,8 +43,8 @@ def token_classes(tokenizer: Tokenizer, config: Config) -> torch.Tensor:
     classes = []
     for token in range(size):
         text = tokenizer.decode([token], skip_special_tokens=False)
-        key = tokenizer.id_to_token(token) if "\ufffd" in text else fold.normalize_str(text) or text
-        classes.append(numbers.setdefault(key, len(numbers)))
+        key = tokenizer.id_to_token(token) if "\ufffd" in text else fold.normalize_str(text)
+        classes.append(numbers.setdefault(key or text, len(numbers)))
     if config.engram_layer_ids and len(numbers) != config.engram_compressed_vocab_size:
         raise ModelError(
             f"The tokenizer has {len(numbers):,} Engram classes, but engram_compressed_vocab_size is "

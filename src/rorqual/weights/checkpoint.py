@@ -111,8 +111,7 @@ class Checkpoint:
             ngrams.hash_constants(self.config, layer)
         self.token_classes()
         already_read = self._engram_tokenizer_path if self.config.engram_layer_ids else None
-        if self.tokenizer_path not in (None, already_read):
-            assert self.tokenizer_path is not None
+        if self.tokenizer_path is not None and self.tokenizer_path != already_read:
             read_tokenizer(self.tokenizer_path, self.config)
 
     def _index_single_shard(self) -> dict[str, str]:

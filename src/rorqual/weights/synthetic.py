@@ -22,8 +22,8 @@ from rorqual.weights.tokenizer import read_tokenizer
 _CHUNK = 1 << 22  # elements; each kind of noise is two chunks long
 _ALIGNMENT = 16  # elements, so that kernels use their widest loads
 _FP4_RMS = math.sqrt(sum(value**2 for value in (0, 0.5, 1, 1.5, 2, 3, 4, 6)) / 8)
-_FP8_STD = 64  # keeps every code below E4M3's top exponent, where its NaN is
-_FP8_SIGN_AND_MANTISSA = 0x87
+_FP8_STD = 64  # the largest code is then 192, well inside E4M3's range
+_FP8_SIGN = 0x80
 _E8M0_BIAS = 127
 
 # By the end of a tensor's name: the mean and standard deviation of those that are not linear maps.
@@ -50,7 +50,7 @@ class _Noise(NamedTuple):
     second_bytes: torch.Tensor
     bits: torch.Tensor  # uint8, 0 or 1
     fp8_codes: torch.Tensor  # uint8, E4M3 codes of a normal distribution
-    fp8_flips: torch.Tensor  # uint8, random in the sign and mantissa bits
+    fp8_signs: torch.Tensor  # uint8, a random sign bit
     normal: torch.Tensor  # fp32
     signs: torch.Tensor  # fp32, ±1
 
@@ -141,7 +141,7 @@ def _fill_fp4(noise: _Noise, first: slice, second: slice, out: torch.Tensor) -> 
 
 
 def _fill_fp8(noise: _Noise, first: slice, second: slice, out: torch.Tensor) -> None:
-    torch.bitwise_xor(noise.fp8_codes[first], noise.fp8_flips[second], out=out)
+    torch.bitwise_xor(noise.fp8_codes[first], noise.fp8_signs[second], out=out)
 
 
 def _fill_scales(rms: float, noise: _Noise, first: slice, second: slice, out: torch.Tensor) -> None:
@@ -167,5 +167,5 @@ def _host_noise() -> _Noise:
     fp8_codes = (quantiles * _FP8_STD).to(torch.float8_e4m3fn).view(torch.uint8).numpy()[first]
     normal = generator.standard_normal(2 * _CHUNK, np.float32)
     signs = (second & 2).astype(np.float32) - 1
-    arrays = (first, second, second & 1, fp8_codes, second & _FP8_SIGN_AND_MANTISSA, normal, signs)
+    arrays = (first, second, second & 1, fp8_codes, second & _FP8_SIGN, normal, signs)
     return _Noise(*(torch.from_numpy(array) for array in arrays))

@@ -28,7 +28,7 @@ def read_tokenizer(path: Path, config: Config) -> Tokenizer:
         tokenizer = Tokenizer.from_str(text)
     except Exception as error:  # The library raises nothing more specific.
         raise ModelError(f"{path} is not a valid {TOKENIZER}: {str(error)[:200]}.") from None
-    if (size := tokenizer.get_vocab_size(with_added_tokens=True)) > config.vocab_size:
+    if (size := max(tokenizer.get_vocab(with_added_tokens=True).values(), default=0) + 1) > config.vocab_size:
         raise ModelError(
             f"{path} has {size:,} tokens, but the model's vocab_size is {config.vocab_size:,}. "
             "Use the tokenizer that the model was trained with."
