@@ -71,7 +71,8 @@ DEVICE void copy_tile(u32 tile, const uint4* from, int rows, int pitch) {
         copy_async(tile + i / 8 * 128 + (i % 8 ^ i / 8 % 8) * 16, from + i / 8 * pitch + i % 8);
 }
 
-// out[64, N] = a[64, 64] b, with b stored as [N, 64], or as [64, N] if transposed. One warpgroup copies, one multiplies.
+// out[64, N] = a[64, 64] b, with b stored as [N, 64], or as [64, N] if transposed.
+// One warpgroup copies, one multiplies.
 extern "C" __global__ void __launch_bounds__(256, 1) group_product(float* out, const uint4* a, const uint4* b) {
     __shared__ u64 barrier;
     u32 full = shared_address(&barrier), a_tile = shared_address(dynamic_shared()), b_tile = a_tile + 8192;

@@ -152,7 +152,8 @@ inline u32 __ballot_sync(u32 mask, int vote) {
 inline int __any_sync(u32 mask, int vote) { return __ballot_sync(mask, vote) != 0; }
 inline int __all_sync(u32 mask, int vote) { return __ballot_sync(mask, !vote) == 0; }
 template <class T> inline u32 __match_any_sync(u32 mask, T value) {
-    return emulator::fold("a match", mask, value, 0u, [=](u32 all, T v, int lane) { return all | u32(v == value) << lane; });
+    auto step = [=](u32 all, T v, int lane) { return all | u32(v == value) << lane; };
+    return emulator::fold("a match", mask, value, 0u, step);
 }
 #define EMULATOR_REDUCTION(name, T, start, step) \
     inline T name(u32 mask, T value) { \

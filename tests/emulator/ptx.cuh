@@ -26,7 +26,9 @@ using emulator::barrier_init, emulator::barrier_wait, emulator::copies_arrive, e
 using emulator::dynamic_shared, emulator::shared_address, emulator::wait_for_copies;
 using emulator::wgmma_commit, emulator::wgmma_fence;
 
-inline u32 pack_bf16(float low, float high) { return emulator::round_to_bf16(low) | emulator::round_to_bf16(high) << 16; }
+inline u32 pack_bf16(float low, float high) {
+    return emulator::round_to_bf16(low) | emulator::round_to_bf16(high) << 16;
+}
 inline u32 mul_bf16x2(u32 a, u32 b) {
     return pack_bf16(emulator::low_half(a) * emulator::low_half(b), emulator::high_half(a) * emulator::high_half(b));
 }
@@ -41,7 +43,9 @@ inline u32 permute_bytes(u32 a, u32 b, u32 selector) {
     return bytes;
 }
 inline u32 __byte_perm(u32 a, u32 b, u32 selector) { return permute_bytes(a, b, selector & 0x7777); }
-inline u16 pack_e4m3(float low, float high) { return emulator::round_to_e4m3(low) | emulator::round_to_e4m3(high) << 8; }
+inline u16 pack_e4m3(float low, float high) {
+    return emulator::round_to_e4m3(low) | emulator::round_to_e4m3(high) << 8;
+}
 inline float fast_exp2(float x) { return x < -126 ? 0 : exp2f(x); }
 
 inline uint4 load_streaming(const uint4* from) { return {from->x, from->y, from->z, from->w}; }
@@ -54,7 +58,9 @@ inline void prefetch_l2(const void* from, u32 bytes) {
 inline void wait_for_inputs() { emulator::waited_for_inputs = true; }
 inline void start_next_kernel() {}
 
-inline void copy_async(u32 shared, const void* global, bool valid = true) { emulator::copy_async(shared, global, valid); }
+inline void copy_async(u32 shared, const void* global, bool valid = true) {
+    emulator::copy_async(shared, global, valid);
+}
 inline void barrier_arrive(u32 barrier) { emulator::barrier_arrive(barrier, 0); }
 inline void barrier_expect(u32 barrier, u32 bytes) { emulator::barrier_arrive(barrier, bytes); }
 inline void fence_async() {}

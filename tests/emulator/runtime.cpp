@@ -32,7 +32,8 @@ void fail(const char* format, ...) {
     int length = std::min(vsnprintf(message, 1900, format, values), 1899);
     va_end(values);
     if (current >= 0)
-        snprintf(message + length, 128, " (block %u, %u, %u; thread %d)", block_index.x, block_index.y, block_index.z, current);
+        snprintf(message + length, 128, " (block %u, %u, %u; thread %d)",
+                 block_index.x, block_index.y, block_index.z, current);
     siglongjmp(failure, 1);
 }
 
@@ -41,7 +42,8 @@ static void report_deadlock() {
     const Thread* last = nullptr;
     for (int i = 0, length = 0; i < (int)block_size.x && length < 1400; ++i) {
         const Thread& thread = threads[i];
-        if (thread.exited || (last && last->waiting_at == thread.waiting_at && last->barrier == thread.barrier)) continue;
+        if (thread.exited || (last && last->waiting_at == thread.waiting_at && last->barrier == thread.barrier))
+            continue;
         length += sprintf(text + length, "; from thread %d, at %s", i, thread.waiting_at);
         if (thread.barrier > 0) length += sprintf(text + length, " %d", thread.barrier);
         last = &thread;
@@ -89,7 +91,8 @@ static void on_signal(int number, siginfo_t* info, void*) {
     if (!pthread_equal(pthread_self(), launcher)) return (void)sigaction(number, &old_actions[number], nullptr);
     if (number == SIGVTALRM) fail("still running after %d seconds", MAX_CPU_SECONDS);
     u64 offset = (u8*)info->si_addr - dynamic_region.data;
-    if (offset < 1 << 20) fail("byte %llu is outside the %u bytes of dynamic shared memory", offset, dynamic_region.bytes);
+    if (offset < 1 << 20)
+        fail("byte %llu is outside the %u bytes of dynamic shared memory", offset, dynamic_region.bytes);
     fail("%s at address %p", strsignal(number), info->si_addr);
 }
 
@@ -122,7 +125,8 @@ struct Traps {
 };
 
 // Returns null, or what went wrong.
-extern "C" const char* emulator_launch(void (*kernel)(void**), void** values, u32 x, u32 y, u32 z, u32 count, u32 shared) {
+extern "C" const char* emulator_launch(void (*kernel)(void**), void** values, u32 x, u32 y, u32 z,
+                                       u32 count, u32 shared) {
     entry = kernel, arguments = values, grid_size = {x, y, z}, block_size = {count, 1, 1};
     Traps traps;
     if (sigsetjmp(failure, 1)) return message;

@@ -35,7 +35,8 @@ static void place_shared(u8* static_data, u32 static_bytes, u32 dynamic_bytes) {
     if ((u64)padded(static_bytes) + dynamic_bytes > MAX_SHARED_BYTES || static_bytes > 48 << 10)
         fail("%u static and %u dynamic bytes of shared memory are over the limit", padded(static_bytes), dynamic_bytes);
     static_region = {static_data, RESERVED_BYTES, static_bytes};
-    dynamic_region = {memory + GUARD + ARENA - padded(dynamic_bytes), RESERVED_BYTES + padded(static_bytes), dynamic_bytes};
+    u8* end = memory + GUARD + ARENA;
+    dynamic_region = {end - padded(dynamic_bytes), RESERVED_BYTES + padded(static_bytes), dynamic_bytes};
 }
 
 static void start_shared() {

@@ -130,11 +130,12 @@ static void fiber() {
 // Only this needs ucontext, whose switches cost a system call each. Afterwards a fiber restarts from its `home`.
 static void create_fiber(Thread& thread) {
     char* memory = (char*)mmap(nullptr, PAGE_BYTES + STACK_BYTES, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-    if (memory == MAP_FAILED || mprotect(memory + PAGE_BYTES, STACK_BYTES, PROT_READ | PROT_WRITE)) fail("out of memory");
+    if (memory == MAP_FAILED || mprotect(memory + PAGE_BYTES, STACK_BYTES, PROT_READ | PROT_WRITE))
+        fail("out of memory");
     ucontext_t context;
     getcontext(&context);
     context.uc_stack.ss_sp = memory + PAGE_BYTES;
-    context.uc_stack.ss_size = STACK_BYTES - current % 128 * 448;  // Staggered, so that stacks use different cache sets.
+    context.uc_stack.ss_size = STACK_BYTES - current % 128 * 448;  // Staggered across the cache's sets.
     context.uc_link = nullptr;
     makecontext(&context, fiber, 0);
     thread.has_stack = true;
