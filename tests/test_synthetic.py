@@ -3,10 +3,11 @@ from dataclasses import replace
 import pytest
 import torch
 
-from checkpoints import GOLDEN_CHECKPOINT, odd_config
+from checkpoints import GOLDEN_CHECKPOINT, odd_config, write_checkpoint
 from rorqual.config import Role
 from rorqual.errors import ModelError
 from rorqual.model.ngrams import table_sizes
+from rorqual.weights.load import load_model
 from rorqual.weights.schema import tensor_specs
 from rorqual.weights.source import open_source
 from rorqual.weights.synthetic import SyntheticSource
@@ -140,3 +141,13 @@ def test_rows_cut_from_the_same_noise_are_uncorrelated(wide):
     rows = torch.nn.functional.normalize(wide.read("embed.weight", "cpu")[::2].float(), dim=1)
     # Independent rows of 5,120 values give cosines with a deviation of 0.014; 0.1 is seven of those.
     assert (rows @ rows.T).fill_diagonal_(0).abs().max() < 0.1
+
+
+def test_forty_layers_give_logits_of_the_intended_size_that_still_depend_on_the_input(tmp_path):
+    config = odd_config(num_hidden_layers=40, compress_ratios=odd_config().compress_ratios + (1,) * 27)
+    model = load_model(write_checkpoint(SyntheticSource(config, 0), tmp_path), device="cpu", numerics="exact")
+    with torch.no_grad():
+        logits = model(torch.arange(100, 164)[None])[0]
+    assert logits.std().item() == pytest.approx(2, rel=0.1)  # The last norm's gains vary by a tenth.
+    # Had the streams collapsed to one vector, nearly all of the variance would be common to the positions.
+    assert logits.mean(0).var() < 0.5 * logits.var()

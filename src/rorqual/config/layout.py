@@ -39,8 +39,8 @@ _DTYPE = {"dtype": "bfloat16", "torch_dtype": "bfloat16"}
 _TEXT_NEUTRAL = {"n_group": 1, "topk_group": 1, "mlp_bias": False, "first_k_dense_replace": 0, "num_hash_layers": 0}
 _METADATA = frozenset(
     """
-    architectures auto_map transformers_version name_or_path name description comment note notes license version
-    use_cache initializer_range return_dict output_attentions output_hidden_states output_router_logits
+    architectures auto_map transformers_version name_or_path name description comment note notes remarks license
+    version use_cache initializer_range return_dict output_attentions output_hidden_states output_router_logits
     id2label label2id problem_type chunk_size_feed_forward is_encoder_decoder gradient_checkpointing
     router_aux_loss_coef aux_loss_alpha seq_aux ep_size pretraining_tp
     """.split()  # noqa: SIM905
