@@ -9,6 +9,7 @@ from rorqual.kernels.linear import grouped_linear, linear
 from rorqual.kernels.norm import norm
 from rorqual.kernels.rings import keep, look_back
 from rorqual.kernels.routing import route
+from rorqual.kernels.sampling import sample
 from rorqual.kernels.store import store
 from rorqual.kernels.streams import read_streams, write_streams
 from rorqual.kernels.topk import block_scores, top_k
@@ -39,3 +40,4 @@ class Kernels:
     hash_ngrams = staticmethod(hash_ngrams)
     fetch_rows = staticmethod(fetch_rows)
     gate_streams = staticmethod(gate_streams)
+    sample = staticmethod(sample)

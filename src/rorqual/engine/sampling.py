@@ -1,0 +1,115 @@
+"""A request's sampling options, and the state on the device from which each slot's tokens are drawn.
+
+A draw depends on the seed, the position and the row of logits alone, so neither batching nor pre-emption changes it.
+"""
+
+import hashlib
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from numbers import Integral, Real
+
+import numpy as np
+import numpy.typing as npt
+import torch
+from torch import Tensor
+
+from rorqual.errors import RequestError
+from rorqual.kernels.sampling import Settings
+from rorqual.kernels.table import Kernels
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """The options have OpenAI's and vLLM's meanings. A temperature of 0 is greedy, and a `top_k` of 0 or -1 is off."""
+
+    temperature: float = 1.0
+    top_p: float = 1.0
+    top_k: int = 0
+    min_p: float = 0.0
+    frequency_penalty: float = 0.0
+    presence_penalty: float = 0.0
+    repetition_penalty: float = 1.0
+    seed: int | None = None
+
+    def __post_init__(self) -> None:
+        self._check("temperature", Real, lambda x: 0 <= x < math.inf, "a number of at least 0")
+        self._check("top_p", Real, lambda x: 0 < x <= 1, "a number above 0 and at most 1")
+        self._check("top_k", Integral, lambda x: x >= -1, "a positive integer, or 0 or -1 for no limit")
+        self._check("min_p", Real, lambda x: 0 <= x <= 1, "a number from 0 to 1")
+        self._check("frequency_penalty", Real, lambda x: -2 <= x <= 2, "a number from -2 to 2")
+        self._check("presence_penalty", Real, lambda x: -2 <= x <= 2, "a number from -2 to 2")
+        self._check("repetition_penalty", Real, lambda x: 0 < x < math.inf, "a number above 0")
+        if self.seed is not None:
+            self._check("seed", Integral, lambda x: True, "an integer")
+
+    def _check(self, name: str, kind: type, allowed: Callable[[float], bool], remedy: str) -> None:
+        value = getattr(self, name)
+        if isinstance(value, bool) or not isinstance(value, kind) or not allowed(getattr(self, name)):
+            raise RequestError(f"{name} is {value!r:.80}. Give {remedy}.")
+
+
+class Sampler:
+    """Its tensors never move, so a CUDA graph may hold `sample`."""
+
+    def __init__(self, slots: int, vocab_size: int, ops: Kernels, device: torch.device) -> None:
+        self._ops = ops
+        self._settings = torch.tensor([_settings(Sampling(temperature=0), vocab_size)] * slots, device=device).float()
+        self._seeds = torch.zeros(slots, dtype=torch.int64, device=device)
+        self._history = torch.zeros(slots, vocab_size, dtype=torch.int32, device=device)
+
+    @staticmethod
+    def nbytes(slots: int, vocab_size: int) -> int:
+        return slots * (4 * len(Settings._fields) + 8 + 4 * vocab_size)
+
+    def begin(
+        self,
+        slot: int,
+        sampling: Sampling,
+        seed: int,
+        prompt_ids: npt.NDArray[np.integer],
+        generated_ids: Sequence[int] | npt.NDArray[np.integer],
+    ) -> None:
+        """Gives a slot to a request, on admission or after pre-emption, without waiting for the device."""
+        vocab_size = self._history.shape[1]
+        settings = _settings(sampling, vocab_size)
+        _upload(torch.tensor(settings, dtype=torch.float32), self._settings[slot])
+        _upload(torch.tensor(_seed_bits(int(seed))), self._seeds[slot])
+        if settings.penalised:
+            history = 2 * np.bincount(np.asarray(generated_ids, dtype=np.int64), minlength=vocab_size)
+            history[prompt_ids] |= 1
+            _upload(torch.from_numpy(history.astype(np.int32)), self._history[slot])
+
+    def sample(self, logits: Tensor, slots: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
+        """Tokens, int32 [n], and their fp32 log-probabilities before temperature and penalties.
+
+        `logits` is [n, vocabulary]; `slots` and `positions` are int32 [n]. Each token counts towards its slot's
+        penalties. A row at position -1 is padding. A row that is not finite has a log-probability of NaN.
+        """
+        return self._ops.sample(logits, slots, positions, self._settings, self._seeds, self._history)
+
+
+def _settings(sampling: Sampling, vocab_size: int) -> Settings:
+    return Settings(
+        temperature=_within_fp32(sampling.temperature) if sampling.temperature else 0.0,
+        min_p=float(sampling.min_p),
+        top_k=float(sampling.top_k) if 0 < sampling.top_k < vocab_size else 0.0,
+        top_p=_within_fp32(sampling.top_p),
+        repetition_penalty=_within_fp32(sampling.repetition_penalty),
+        frequency_penalty=float(sampling.frequency_penalty),
+        presence_penalty=float(sampling.presence_penalty),
+    )
+
+
+def _within_fp32(value: float) -> float:
+    """Keeps a positive number and its reciprocal from becoming zero or infinite."""
+    return float(min(max(value, 1e-30), 1e30))
+
+
+def _seed_bits(seed: int) -> int:
+    """An int64 that depends on every bit of the seed, however long it is."""
+    return int.from_bytes(hashlib.blake2b(hex(seed).encode(), digest_size=8).digest(), "little", signed=True)
+
+
+def _upload(values: Tensor, place: Tensor) -> None:
+    place.copy_(values.pin_memory() if place.is_cuda else values, non_blocking=True)
