@@ -2,7 +2,7 @@
 
 A page is one stretch of bytes with the main entries and index keys of `page_tokens` tokens in all Full layers, and no
 padding: 890 bytes a token at the released shapes. A slot is one sequence's rings and its row of the page table. Who
-owns which page and slot is the scheduler's business. Nothing is cleared between owners, since nothing unwritten is read.
+owns which page and slot is the scheduler's business. Nothing is cleared between owners: nothing unwritten is read.
 """
 
 import math

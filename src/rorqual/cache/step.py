@@ -48,8 +48,10 @@ def replay_start(config: Config, prompt_tokens: int, *, exact: bool) -> int:
     Bounded replay runs the last window, which is an approximation. But each layer reaches back less than a window,
     so a window for each decoder layer gives exactly the result of running them on every token.
     """
-    layers = config.num_hidden_layers - config.decoder_start if exact else 1
-    return max(0, prompt_tokens - layers * (config.sliding_window - 1) - 1)
+    layers = config.num_hidden_layers - config.decoder_start
+    if not layers:  # Without a KV source there is no decoder, and nothing to skip.
+        return 0
+    return max(0, prompt_tokens - (layers if exact else 1) * (config.sliding_window - 1) - 1)
 
 
 def describe(runs: Sequence[Run], padded_to: int = 0) -> npt.NDArray[np.int32]:
@@ -63,9 +65,9 @@ def describe(runs: Sequence[Run], padded_to: int = 0) -> npt.NDArray[np.int32]:
     fields[:5, : len(run)] = start[run] + before, slot[run], before, length[run] - 1 - before, floor[run]
     for at, r in zip(first, runs, strict=True):
         for span in r.image_spans:
-            fields[
-                5, at + min(max(span.start - r.start, 0), r.length) : at + min(max(span.stop - r.start, 0), r.length)
-            ] = 1
+            low, high = max(span.start, r.start), min(span.stop, r.stop)
+            if low < high:
+                fields[5, at + low - r.start : at + high - r.start] = 1
     return fields
 
 

@@ -22,7 +22,7 @@ class Columns(NamedTuple):
     per_page: int
     slot: Tensor
     """int32 [tokens]. A run's tokens are neighbours."""
-    count: Tensor
+    count: Tensor  # type: ignore[assignment]  # It hides tuple.count, which nothing needs.
     """int32 [tokens]: how many columns each token has."""
     width: int
     """No count is larger."""
@@ -56,21 +56,25 @@ def index_scores(queries: Records, head_weights: Tensor, keys: Records, columns:
     alpha = head_weights * (q.shape[-1] * heads) ** -0.5
     scores = q.new_zeros(tokens, columns.width)
     for run in _key_sharers(columns, q.shape[-1]):
-        last = columns.of(slice(run.stop - 1, run.stop)) if columns.pool is None else columns.of(run)
-        column = torch.arange(int(last.count.max()), device=device)
-        k = keys.read(locate(torch.where(column < last.count[:, None], column, -1), last)).to(q.dtype)
-        tile = max(1, TWIN_TILE_VALUES // (heads * (run.stop - run.start)))
-        for first in range(0, len(column), tile):
-            dots = q[run] @ k[:, first : first + tile].squeeze(0).mT
-            scores[run, first : first + dots.shape[-1]] = (alpha[run, :, None] * dots.relu()).sum(1)
+        readers = columns.of(run)
+        if columns.pool is None:  # One token sees all of a run's keys. It need not be the last: padding may follow.
+            furthest = int(readers.count.argmax())
+            readers = readers.of(slice(furthest, furthest + 1))
+        count, tile = int(readers.count.max()), max(1, TWIN_TILE_VALUES // max(q[run, :, 0].numel(), q.shape[-1]))
+        for first in range(0, count, tile):
+            column = torch.arange(first, min(first + tile, count), device=device)
+            k = keys.read(locate(torch.where(column < readers.count[:, None], column, -1), readers)).to(q.dtype)
+            dots = q[run] @ k.squeeze(0).mT
+            scores[run, first : first + len(column)] = (alpha[run, :, None] * dots.relu()).sum(1)
     return scores
 
 
 def _key_sharers(columns: Columns, key_width: int) -> list[slice]:
-    """Stretches of tokens to score together: a run, whose last token sees all its keys, or a few with own pools."""
+    """Stretches of tokens to score together: a run, which shares its keys, or a few with their own pools."""
     tokens = len(columns.slot)
     if columns.pool is None:
-        stops = columns.slot.unique_consecutive(return_counts=True)[1].cumsum(0).tolist()
+        owner = columns.slot.masked_fill(columns.count == 0, -1)  # Padding has a slot number, but is part of no run.
+        stops = owner.unique_consecutive(return_counts=True)[1].cumsum(0).tolist()
     else:
         tile = max(1, TWIN_TILE_VALUES // (columns.width * key_width))
         stops = [*range(tile, tokens, tile), tokens]

@@ -53,7 +53,7 @@ def collapse(streams: Tensor, weights: Tensor) -> Tensor:
 
 def coefficients(mixes: Tensor, connection: Connection, config: Config) -> tuple[Tensor, Tensor, Tensor]:
     """Read weights [tokens, n], write weights [tokens, n] and the mixing matrix [tokens, source, destination]."""
-    n, eps = config.hc_mult, config.hc_eps
+    n, eps = config.hc_mult, mixes.new_full((), config.hc_eps)  # A tensor is quicker to add than a number.
     parts = zip(mixes.split([n, n, n * n], -1), connection.scale, connection.base.split([n, n, n * n]), strict=True)
     read, write, mixing = (scale * mix + base for mix, scale, base in parts)
     # Sinkhorn's rounds need not converge, so their order and number are part of the model.

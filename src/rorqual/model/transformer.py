@@ -104,8 +104,8 @@ class Transformer(nn.Module):
     def draft(self, anchors: Tensor, step: Step, choose: Callable[[Tensor], Tensor] | None = None) -> Draft:
         """Propose the tokens after `anchors` [sequences], each chosen but not yet run. Nothing is remembered.
 
-        The step has a run of one block for each sequence, from the anchor's position. `choose` picks tokens from logits;
-        the default is greedy.
+        The step has a run of one block for each sequence, from the anchor's position. `choose` picks tokens from
+        logits; the default is greedy.
         """
         assert self.mtp is not None
         return self.mtp.forward(anchors, step, self.embed_tokens, self.head, choose or (lambda row: row.argmax(-1)))
@@ -149,13 +149,23 @@ class Transformer(nn.Module):
                 raise RequestError(f"Token id {extreme} is out of range: the model has ids 0 to {vocabulary - 1}.")
 
 
+def _check_images(images: Sequence[Image], config: Config) -> None:
+    if (vision := config.vision) is None:
+        raise RequestError("This model has no vision encoder, so it takes no images.")
+    if not isinstance(images, Sequence) or not all(isinstance(image, Image) for image in images):
+        raise RequestError("images must be a list of results of preprocess_image(file, model.config.vision).")
+    for image in images:
+        cells = tuple(-(-patches // vision.downsample_ratio) for patches in image.grid)
+        if image.patches.shape[1] != 3 * vision.patch_size**2 or image.token_grid != cells:
+            raise RequestError("An image was preprocessed for another model. Use this one's model.config.vision.")
+
+
 def _find_spans(token_ids: Tensor, images: Sequence[Image], config: Config) -> list[list[range]]:
     """For each row of ids, the positions of its images."""
     spans: list[list[range]] = [[] for _ in token_ids]
     if not images:
         return spans
-    if config.vision is None:
-        raise RequestError("This model has no vision encoder, so it takes no images.")
+    _check_images(images, config)
     places = (token_ids == config.image_token_id).nonzero().tolist()
     needed = sum(image.span_length for image in images)
     if len(places) != needed:

@@ -32,11 +32,11 @@ _EXPERT = re.compile(r"(?<=\.experts)\.\d+")
 
 
 def load_model(
-    model: str | os.PathLike[str], *, device: str | torch.device | None = None, numerics: str = "fast"
+    model: str | os.PathLike[str] | None = None, *, device: str | torch.device | None = None, numerics: str = "fast"
 ) -> Transformer:
     """Load a checkpoint directory, a Hugging Face id or `synthetic:SPEC` as a `torch.nn.Module`.
 
-    `numerics` is "exact" (fp32) or "fast". The device is a GPU if there is one.
+    `numerics` is "exact" (fp32) or "fast". The device is a GPU if there is one. The default model is a tiny test one.
     """
     chosen = choose_device(device)
     source = open_source(model)
@@ -87,7 +87,7 @@ class Loader:
                     continue
                 owner.quantises_input = numerics.quantises_inputs and owner.storage is not Storage.BF16
                 if owner.storage is Storage.FP8_ROW and not expand:
-                    owner.set_packed(*(self._read_table(spec, advance) for spec in stored))
+                    owner.set_packed(*(self._read_table(spec, largest_scale, advance) for spec in stored))
                 else:
                     self._fill_matrix(owner, self._read_matrices(stored, largest_scale, advance), expand)
         if int(largest_scale) > tiles.LARGEST_SCALE_BYTE:
@@ -142,13 +142,15 @@ class Loader:
         else:
             matrix.set_packed(weight, scale)
 
-    def _read_table(self, spec: TensorSpec, advance: Advance) -> Tensor:
+    def _read_table(self, spec: TensorSpec, largest_scale: Tensor, advance: Advance) -> Tensor:
         """An Engram table stays in host memory, from where a GPU reads the few rows that each token needs."""
         table = host_table(spec.shape, self.device)
         piece = TABLE_PIECE_BYTES // spec.shape[1]
         for start in range(0, len(table), piece):
             rows = table[start : start + piece]
             self.source.read_rows(spec.name, start, start + len(rows), rows)
+            if spec.name.endswith(".scale"):
+                largest_scale.clamp_(min=int(rows.max()))
             advance(rows.nbytes)
         return table
 

@@ -41,7 +41,9 @@ def choose_device(device: str | torch.device | None) -> torch.device:
         raise RequestError(f"device must be 'cpu', 'cuda' or 'cuda:N', not {device!r}.")
     if chosen.type == "cpu":
         return torch.device("cpu")
-    if (chosen.index or 0) >= (found := torch.cuda.device_count()):
+    found = torch.cuda.device_count()
+    wrapped = isinstance(device, str) and str(chosen) != device  # PyTorch keeps an index in one byte.
+    if wrapped or not 0 <= (chosen.index or 0) < found:
         raise RequestError(f"There is no device {str(device)!r}: PyTorch sees {found} GPUs. Use device 'cpu'.")
     return torch.device("cuda", torch.cuda.current_device() if chosen.index is None else chosen.index)
 
