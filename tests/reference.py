@@ -1,7 +1,8 @@
 """The model's formulas, one token at a time in fp64 NumPy: the oracle for shapes that have no golden values.
 
-It shares nothing with the package but the config and the stored bytes. Only what the model defines in fp32 is done
-in fp32: the cache quantisers and the rotary angles.
+The cache quantisers are fp32 by definition, and so is the table of sines and cosines. One bit of that table can flip a
+quantiser, so `Reference` takes it from the package, and `frequencies` and `turns` are here to test it by. Nothing else
+is shared but the config and the stored bytes.
 """
 
 import math
@@ -11,6 +12,8 @@ from itertools import count, islice
 
 import numpy as np
 import torch
+
+from rorqual.kernels import rotary
 
 E2M1 = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6])
 E4M3 = np.array([(code & 7) / 512 if code < 8 else (8 + (code & 7)) * 2.0 ** ((code >> 3) - 10) for code in range(127)])
@@ -63,10 +66,17 @@ def frequencies(config, compressed):
     return omega.astype(F32)
 
 
-def rotate(x, position, omega):
-    angle = (F32(position) * omega).astype(float)
-    pairs = np.ascontiguousarray(x[..., -2 * len(omega) :], float).view(complex) * np.exp(1j * angle)
-    return np.concatenate([x[..., : -2 * len(omega)], pairs.view(float)], -1)
+def turns(position, omega):
+    return np.exp(1j * (F32(position) * omega).astype(float))
+
+
+def rotate(x, turn):
+    pairs = np.ascontiguousarray(x[..., -2 * len(turn) :], float).view(complex) * turn
+    return np.concatenate([x[..., : -2 * len(turn)], pairs.view(float)], -1)
+
+
+def _package_turns(position, omega):
+    return rotary.turns_at(torch.tensor([position]), omega)[0].double().numpy().view(complex)[:, 0]
 
 
 def sigmoid(x):
@@ -94,7 +104,7 @@ class Reference:
         self.source, self.config = source, source.config
         self.classes = source.token_classes().tolist()
         self.weight = cache(self._weight)
-        self.omega = [frequencies(self.config, compressed) for compressed in (False, True)]
+        self.omega = [rotary.frequencies(self.config, compressed, torch.device("cpu")) for compressed in (False, True)]
         primes = (p for p in count(max(self.config.engram_vocab_size, 2)) if all(p % f for f in range(2, p)))
         self.primes = {n: list(islice(primes, self.config.engram_columns)) for n in self.config.engram_layer_ids}
 
@@ -204,7 +214,9 @@ class Reference:
         return np.outer(2 * sigmoid(logits[n : 2 * n]), y) + mix.T @ streams, sigmoid(logits[:n]) + eps
 
     def _entry(self, name, x, t, omega):
-        return q8(rotate(self._norm(f"{name}.attn.kv_norm", self._linear(f"{name}.attn.wkv", x)), t, omega))
+        return q8(
+            rotate(self._norm(f"{name}.attn.kv_norm", self._linear(f"{name}.attn.wkv", x)), _package_turns(t, omega))
+        )
 
     def _window(self, name, t):
         return [entry for s, entry in self.windows[name].items() if t - self.config.sliding_window < s <= t]
@@ -220,12 +232,13 @@ class Reference:
         shares = softmax(self._linear(f"{prefix}.compressor.wgate", group), 0) if m > 1 else 1
         z = self._norm(f"{prefix}.compressor.norm", (shares * self._linear(f"{prefix}.compressor.wkv", group)).sum(0))
         key = self._norm(f"{prefix}.indexer.k_norm", self._linear(f"{prefix}.indexer.wk", z))
-        self.entries[name].append(q4m(rotate(z, t + 1 - m, self.omega[1])))
-        self.keys[name].append(q4i(rotate(key, t + 1 - m, self.omega[1])))
+        turn = _package_turns(t + 1 - m, self.omega[1])
+        self.entries[name].append(q4m(rotate(z, turn)))
+        self.keys[name].append(q4i(rotate(key, turn)))
 
     def _scores(self, name, x, t, keys):
         queries = self._linear(f"{name}.attn.indexer.wq_b", self._latent(name, x))
-        queries = q4i(rotate(queries.reshape(self.config.index_n_heads, -1), t, self.omega[1]))
+        queries = q4i(rotate(queries.reshape(self.config.index_n_heads, -1), _package_turns(t, self.omega[1])))
         alpha = self._linear(f"{name}.attn.indexer.weights_proj", x) / math.sqrt(queries.size)
         return [alpha @ np.maximum(queries @ key, 0) for key in keys]
 
@@ -236,13 +249,11 @@ class Reference:
         return [j for j in range(len(scores)) if j // size in blocks]
 
     def _attend(self, name, x, t, omega, seen):
-        config, seen = self.config, np.array(seen)
-        queries = rotate(
-            self._linear(f"{name}.attn.wq_b", self._latent(name, x)).reshape(-1, config.head_dim), t, omega
-        )
+        config, seen, turn = self.config, np.array(seen), _package_turns(t, omega)
+        queries = rotate(self._linear(f"{name}.attn.wq_b", self._latent(name, x)).reshape(-1, config.head_dim), turn)
         e = np.exp(queries @ seen.T / math.sqrt(config.head_dim))
         heads = e @ seen / (np.exp(self.weight(f"{name}.attn.attn_sink")) + e.sum(1))[:, None]
-        groups = rotate(heads, -t, omega).reshape(config.o_groups, -1, 1)
+        groups = rotate(heads, turn.conj()).reshape(config.o_groups, -1, 1)
         low = self.weight(f"{name}.attn.wo_a.weight").reshape(config.o_groups, config.o_lora_rank, -1) @ groups
         return self._linear(f"{name}.attn.wo_b", low.ravel())
 
