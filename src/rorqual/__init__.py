@@ -1,0 +1,43 @@
+"""DeepSeek-V4.1-Flash in Python. Whatever needs PyTorch is imported on first use, so importing this is quick."""
+
+import importlib
+from typing import TYPE_CHECKING
+
+from rorqual.errors import CapacityError, ContextLengthError, ModelError, RequestError, RorqualError
+
+__version__ = "0.1.0"
+__all__ = [
+    "CapacityError",
+    "ContextLengthError",
+    "Engine",
+    "ModelError",
+    "Output",
+    "Piece",
+    "RequestError",
+    "RorqualError",
+    "__version__",
+    "load_model",
+    "preprocess_image",
+]
+
+if TYPE_CHECKING:
+    from rorqual.api.engine import Engine
+    from rorqual.api.results import Output, Piece
+    from rorqual.model.images import preprocess_image
+    from rorqual.weights.load import load_model
+else:
+    _HOMES = {
+        "Engine": "api.engine",
+        "Output": "api.results",
+        "Piece": "api.results",
+        "load_model": "weights.load",
+        "preprocess_image": "model.images",
+    }
+
+    def __getattr__(name: str) -> object:
+        if name not in _HOMES:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+
+    def __dir__() -> list[str]:
+        return __all__

@@ -1,5 +1,6 @@
 """Turns what a user gives as a model into a `Source` of its config and tensors."""
 
+import logging
 import os
 import re
 from pathlib import Path
@@ -13,6 +14,8 @@ from rorqual.weights.checkpoint import Checkpoint
 from rorqual.weights.synthetic import SyntheticSource
 from rorqual.weights.synthetic_spec import PREFIX, parse_spec
 from rorqual.weights.tokenizer import find_tokenizer
+
+log = logging.getLogger(__name__)
 
 _HUB_ID = re.compile(r"(\w[\w.-]*)/\w[\w.-]*", re.ASCII)
 
@@ -44,8 +47,12 @@ class Source(Protocol):
         """Release what reading needed. Tensors that were read stay valid."""
 
 
-def open_source(model: str | os.PathLike[str], *, tokenizer: str | os.PathLike[str] | None = None) -> Source:
-    """The source for a checkpoint directory, a Hugging Face id or `synthetic:SPEC`."""
+def open_source(model: str | os.PathLike[str] | None, *, tokenizer: str | os.PathLike[str] | None = None) -> Source:
+    """The source for a checkpoint directory, a Hugging Face id, `synthetic:SPEC`, or None for the default model."""
+    if model is None:
+        model = _default_model()
+    if not isinstance(model, str | os.PathLike):
+        raise ModelError(f"A model must be given as a string or a path, not {type(model).__name__}.")
     tokenizer_path = None if tokenizer is None else find_tokenizer(tokenizer)
     if isinstance(model, str) and model.startswith(PREFIX):
         config, seed = parse_spec(model)
@@ -68,3 +75,14 @@ def open_source(model: str | os.PathLike[str], *, tokenizer: str | os.PathLike[s
         f"There is no directory {path!r}. "
         f"A model is a checkpoint directory, a Hugging Face id (owner/name) or {PREFIX}released."
     )
+
+
+def _default_model() -> Path:
+    golden = Path(__file__).resolve().parents[3] / "tests" / "golden" / "checkpoint"
+    if not golden.is_dir():
+        raise ModelError(
+            "No model was given, and the default one comes only with a source checkout. "
+            f"Give a checkpoint directory, a Hugging Face id (owner/name) or {PREFIX}released."
+        )
+    log.warning("No model was given, so this is a tiny random test model. It answers only its own test prompts.")
+    return golden

@@ -1,0 +1,237 @@
+"""`Engine`: a model, its cache and the thread that runs them, behind calls that any thread may make."""
+
+import contextlib
+import dataclasses
+import logging
+import os
+import time
+import weakref
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, Self
+
+import numpy as np
+import numpy.typing as npt
+import torch
+
+from rorqual.api.options import Options, byte_size, is_conversation, whole_number
+from rorqual.api.prompts import Prompts
+from rorqual.api.results import EngineInfo, Output
+from rorqual.api.streams import Answer, AsyncStream, Stream
+from rorqual.chat.tokenizer import Tokenizer
+from rorqual.engine import sequence
+from rorqual.engine.loop import Loop, StepReport
+from rorqual.engine.plan import Limits, Plan, make_plan, slot_bytes
+from rorqual.engine.runner import Runner
+from rorqual.engine.scheduler import Scheduler
+from rorqual.errors import RequestError
+from rorqual.model.transformer import Transformer
+from rorqual.weights.load import Loader
+from rorqual.weights.numerics import Numerics, choose_device, choose_numerics
+from rorqual.weights.source import open_source
+
+log = logging.getLogger(__name__)
+
+Prompt = str | Sequence[int] | npt.NDArray[np.integer[Any]] | torch.Tensor
+Objects = Sequence[Mapping[str, Any]]
+
+
+class Engine:
+    """Runs a checkpoint directory, a Hugging Face id or `synthetic:SPEC`. Requests from all threads share its batches.
+
+    docs/python.md describes every option.
+    """
+
+    info: EngineInfo
+
+    def __init__(
+        self,
+        model: str | os.PathLike[str] | None = None,
+        *,
+        device: str | torch.device | None = None,
+        numerics: str = "fast",
+        prefill: str = "replay",
+        tokenizer: str | os.PathLike[str] | None = None,
+        max_model_len: int | None = None,
+        gpu_memory: int | str | None = None,
+        ram: int | str | None = None,
+        max_num_seqs: int | None = None,
+        max_num_batched_tokens: int | None = None,
+        cache_dir: str | os.PathLike[str] | None = None,
+        speculate: bool | None = None,
+    ) -> None:
+        if prefill not in ("replay", "full"):
+            raise RequestError(f"prefill must be 'replay' or 'full', not {prefill!r:.80}.")
+        if cache_dir is not None:
+            raise RequestError("cache_dir is not supported yet: nothing is kept between requests. Leave it out.")
+        if speculate is not None and speculate is not False:
+            raise RequestError("speculate is not supported yet: each step decodes one token. Leave it out.")
+        limits = Limits(
+            context_tokens=whole_number("max_model_len", max_model_len, 2),
+            slots=whole_number("max_num_seqs", max_num_seqs, 1),
+            step_tokens=whole_number("max_num_batched_tokens", max_num_batched_tokens, 1),
+            gpu_bytes=byte_size("gpu_memory", gpu_memory),
+            ram_bytes=byte_size("ram", ram),
+        )
+        chosen = choose_device(device)
+        with contextlib.closing(open_source(model, tokenizer=tokenizer)) as source, _on(chosen):
+            loader = Loader(source, chosen, choose_numerics(numerics, source.config, chosen), drafter=False)
+            plan = make_plan(loader, limits)
+            path = source.tokenizer_path
+            words = None if path is None else Tokenizer(path, source.config.vocab_size)
+            self._start(loader.load(), plan, words, prefill)
+        self.info = dataclasses.replace(self.info, model=source.name, synthetic=source.synthetic)
+
+    @classmethod
+    def _of(cls, model: Transformer, plan: Plan, tokenizer: Tokenizer | None = None, prefill: str = "replay") -> Self:
+        """An engine around a model that is already loaded, with any layout of the cache."""
+        engine = cls.__new__(cls)
+        with _on(model.device):
+            engine._start(model, plan, tokenizer, prefill)
+        return engine
+
+    def _start(self, model: Transformer, plan: Plan, tokenizer: Tokenizer | None, prefill: str) -> None:
+        layout = dataclasses.replace(plan.layout, config=model.config)
+        with torch.inference_mode(False):  # The caller's mode would make tensors that no other thread may write to.
+            runner = Runner(model, layout)
+        if model.device.type == "cuda":
+            torch.cuda.synchronize(model.device)  # The caller's stream need not be the engine's.
+        self.info = EngineInfo(
+            model=type(model).__name__,
+            synthetic=False,
+            config=model.config,
+            device=str(model.device),
+            kernels=Numerics(model.dtype, model.ops).describe(),
+            max_model_len=layout.context_tokens,
+            max_num_seqs=layout.slots,
+            max_num_batched_tokens=layout.step_tokens,
+            weight_bytes=plan.weight_bytes,
+            host_weight_bytes=plan.host_weight_bytes,
+            cache_tokens=layout.pages * layout.page_tokens,
+            pool_bytes=runner.cache.pool.nbytes,
+            page_table_bytes=runner.cache.page_table.nbytes,
+            scratch_bytes=plan.scratch_bytes,
+        )
+        log.info(
+            "Running %s on %s, with a cache of %s tokens.",
+            self.info.kernels,
+            model.device,
+            f"{self.info.cache_tokens:,}",
+        )
+        self._prompts = Prompts(model.config, tokenizer, layout.context_tokens, exact_prefill=prefill == "full")
+        self._loop = Loop(runner, Scheduler(layout, slot_bytes(layout, model.dtype), plan.parking_bytes))
+        weakref.finalize(self, self._loop.close)
+
+    def generate(self, prompt: Prompt, **sampling: Any) -> Output:
+        """Continue text or token ids as they are, without the chat format."""
+        return self._complete([self._prompts.raw(prompt, self._options(sampling))])[0]
+
+    def chat(
+        self,
+        messages: Objects,
+        tools: Objects | None = None,
+        thinking: bool = False,
+        reasoning_effort: str | None = None,
+        **sampling: Any,
+    ) -> Output:
+        """The assistant's next turn, from OpenAI-style messages and tools."""
+        options = self._options(sampling)
+        answer = self._prompts.chat(
+            messages, options, tools=tools, thinking=thinking, reasoning_effort=reasoning_effort
+        )
+        return self._complete([answer])[0]
+
+    def generate_many(self, prompts: Iterable[Prompt | Objects], **sampling: Any) -> list[Output]:
+        """Answer texts, lists of ids or conversations together, in order. If one is refused, none is run."""
+        if isinstance(prompts, str | bytes | Mapping) or not isinstance(prompts, Iterable):
+            raise RequestError(f"prompts must be a list of prompts, not {type(prompts).__name__}.")
+        options, answers = self._options(sampling), []
+        for index, prompt in enumerate(prompts):
+            try:
+                answers.append(self._prepare(prompt, options))
+            except RequestError as error:
+                raise type(error)(f"prompts[{index}]: {error}") from None
+        return self._complete(answers)
+
+    def stream(
+        self,
+        prompt: Prompt | Objects,
+        tools: Objects | None = None,
+        thinking: bool = False,
+        reasoning_effort: str | None = None,
+        **sampling: Any,
+    ) -> Stream:
+        """Start answering text, ids or messages, and return an iterator of `Piece`s. The last has the `output`."""
+        answer = self._prepare(prompt, self._options(sampling), tools, thinking, reasoning_effort)
+        stream = Stream(answer, self._cancel)
+        self._submit([answer])
+        return stream
+
+    def astream(
+        self,
+        prompt: Prompt | Objects,
+        tools: Objects | None = None,
+        thinking: bool = False,
+        reasoning_effort: str | None = None,
+        **sampling: Any,
+    ) -> AsyncStream:
+        """`stream`, for `async for`. The prompt is tokenised in this call."""
+        answer = self._prepare(prompt, self._options(sampling), tools, thinking, reasoning_effort)
+        stream = AsyncStream(answer, self._cancel)
+        self._submit([answer])
+        return stream
+
+    def close(self) -> None:
+        """Stop the engine and free its memory. Requests that have not finished raise an error."""
+        self._loop.close()
+        if self.info.device.startswith("cuda"):
+            torch.cuda.empty_cache()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _observe_steps(self, observer: Callable[[StepReport], None] | None) -> None:
+        """Have the engine's thread call `observer` after every step, before the step's tokens can be read."""
+        self._loop.on_step = observer
+
+    def _options(self, sampling: Mapping[str, Any]) -> Options:
+        return Options.parse(sampling, self.info.config)
+
+    def _prepare(
+        self,
+        prompt: object,
+        options: Options,
+        tools: Objects | None = None,
+        thinking: bool = False,
+        reasoning_effort: str | None = None,
+    ) -> Answer:
+        if is_conversation(prompt):
+            return self._prompts.chat(
+                prompt, options, tools=tools, thinking=thinking, reasoning_effort=reasoning_effort
+            )
+        if tools is not None or thinking is not False or reasoning_effort is not None:
+            raise RequestError("tools, thinking and reasoning_effort need a list of messages, not a raw prompt.")
+        return self._prompts.raw(prompt, options)
+
+    def _submit(self, answers: list[Answer]) -> None:
+        now = time.perf_counter()
+        for answer in answers:
+            answer.sequence.submitted_at = now
+        self._loop.submit([answer.sequence for answer in answers])
+
+    def _complete(self, answers: list[Answer]) -> list[Output]:
+        try:
+            self._submit(answers)
+            return [answer.output() for answer in answers]
+        finally:
+            for answer in answers:
+                self._cancel(answer.sequence)
+
+    def _cancel(self, unwanted: sequence.Sequence) -> None:
+        self._loop.cancel(unwanted)
+
+
+def _on(device: torch.device) -> contextlib.AbstractContextManager[object]:
+    return torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext()

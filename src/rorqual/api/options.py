@@ -1,0 +1,111 @@
+"""Checks what users pass to the engine. Every error names the option at fault, and None always means the default."""
+
+import dataclasses
+import difflib
+import numbers
+import re
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+import torch
+
+from rorqual.chat.stops import StopMatcher
+from rorqual.config import Config
+from rorqual.engine.sampling import Sampling
+from rorqual.errors import RequestError
+
+MAX_TOP_LOGPROBS = 256
+
+_SAMPLING = tuple(field.name for field in dataclasses.fields(Sampling))
+_ENDING = ("max_tokens", "max_completion_tokens", "stop", "stop_token_ids", "ignore_eos")
+_NAMES = (*_SAMPLING, *_ENDING, "logprobs", "top_logprobs", "prompt_logprobs")
+_SIZE = re.compile(r"\s*(\d{1,18}(?:\.\d{1,9})?)\s*(?:([KMGT])(i?)B?|B?)\s*", re.ASCII | re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class Options:
+    """The options of one request."""
+
+    sampling: Sampling
+    max_tokens: int | None
+    stop: str | tuple[str, ...]
+    stop_ids: frozenset[int]
+    logprobs: bool
+    top_logprobs: int
+    prompt_logprobs: bool
+
+    @classmethod
+    def parse(cls, given: Mapping[str, Any], config: Config) -> "Options":
+        for name in given:
+            if name not in _NAMES:
+                close = difflib.get_close_matches(name, _NAMES, n=1, cutoff=0.75)
+                remedy = f"Did you mean {close[0]}?" if close else f"The options are {', '.join(_NAMES)}."
+                raise RequestError(f"There is no sampling option {name!r:.80}. {remedy}")
+        lengths = {whole_number(name, given.get(name), 1) for name in ("max_tokens", "max_completion_tokens")} - {None}
+        if len(lengths) > 1:
+            raise RequestError("max_tokens and max_completion_tokens are the same option, but differ. Give only one.")
+        StopMatcher(stop := given.get("stop"))
+        listed = given.get("stop_token_ids")
+        stop_ids = set() if listed is None else set(token_ids("stop_token_ids", listed, config.vocab_size).tolist())
+        if not _switch("ignore_eos", given):
+            stop_ids.add(config.eos_token_id)
+        top = whole_number("top_logprobs", given.get("top_logprobs"), 0, min(MAX_TOP_LOGPROBS, config.vocab_size)) or 0
+        return cls(
+            sampling=Sampling(**{name: given[name] for name in _SAMPLING if given.get(name) is not None}),
+            max_tokens=next(iter(lengths), None),
+            stop=stop if isinstance(stop, str) else tuple(stop or ()),
+            stop_ids=frozenset(stop_ids),
+            logprobs=_switch("logprobs", given) or top > 0,
+            top_logprobs=top,
+            prompt_logprobs=_switch("prompt_logprobs", given),
+        )
+
+
+def whole_number(name: str, value: object, least: int, most: int | None = None) -> int | None:
+    if value is None:
+        return None
+    number = int(value) if isinstance(value, numbers.Integral) and not isinstance(value, bool) else None
+    if number is None or number < least or (most is not None and number > most):
+        bounds = f"of at least {least}" if most is None else f"from {least} to {most}"
+        raise RequestError(f"{name} must be a whole number {bounds}, not {value!r:.80}.")
+    return number
+
+
+def byte_size(name: str, value: object) -> int | None:
+    """From a number of bytes or a string such as "24GiB" (powers of 1,024) or "24GB" (powers of 1,000)."""
+    if not isinstance(value, str):
+        return whole_number(name, value, 0)
+    if not (match := _SIZE.fullmatch(value)):
+        raise RequestError(f"{name} must be a size such as '24GiB' or '500MB', not {value!r:.80}.")
+    number, prefix, binary = match.groups()
+    return int(float(number) * (1024 if binary else 1000) ** ("KMGT".index(prefix.upper()) + 1 if prefix else 0))
+
+
+def token_ids(name: str, value: object, vocab_size: int) -> npt.NDArray[np.int32]:
+    """A copy of a list, tuple, array or tensor of ids, which the caller is then free to change."""
+    if isinstance(value, torch.Tensor | np.ndarray):
+        if value.ndim != 1:
+            raise RequestError(f"{name} must have one dimension, but its shape is {list(value.shape)}.")
+        value = value.tolist()
+    if not isinstance(value, Collection) or isinstance(value, str | bytes | bytearray | Mapping):
+        raise RequestError(f"{name} must be a list of token ids, not {type(value).__name__}.")
+    for kind in set(map(type, value)):
+        if not issubclass(kind, numbers.Integral) or kind is bool:
+            raise RequestError(f"{name} must hold whole numbers, which are token ids, not {kind.__name__}.")
+    for extreme in min(value, default=0), max(value, default=0):
+        if not 0 <= extreme < vocab_size:
+            raise RequestError(f"{name} has id {extreme}, out of range: the model has ids 0 to {vocab_size - 1}.")
+    return np.fromiter(value, np.int32, len(value))
+
+
+def is_conversation(prompt: object) -> bool:
+    return isinstance(prompt, Sequence) and len(prompt) > 0 and isinstance(prompt[0], Mapping)
+
+
+def _switch(name: str, given: Mapping[str, Any]) -> bool:
+    if not isinstance(value := given.get(name), bool | np.bool_ | None):
+        raise RequestError(f"{name} must be True or False, not {value!r:.80}.")
+    return bool(value)

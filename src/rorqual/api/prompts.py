@@ -1,0 +1,87 @@
+"""Turns a prompt of any kind and its options into a checked request, and the parser that will read its answer."""
+
+import secrets
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from rorqual.api.options import Options, is_conversation, token_ids
+from rorqual.api.streams import Answer, Parser
+from rorqual.cache.step import replay_start
+from rorqual.chat.prompts import ChatFormat
+from rorqual.chat.replies import CompletionParser, ReplyParser
+from rorqual.chat.tokenizer import Tokenizer
+from rorqual.config import Config
+from rorqual.engine.sequence import Request, Sequence
+from rorqual.errors import ContextLengthError, RequestError
+from rorqual.model.images import Image
+
+
+@dataclass(frozen=True)
+class Prompts:
+    config: Config
+    tokenizer: Tokenizer | None
+    context_tokens: int
+    exact_prefill: bool
+
+    def raw(self, prompt: object, options: Options) -> Answer:
+        """For text, to which nothing is added, or ids."""
+        if is_conversation(prompt):
+            raise RequestError("The prompt is a list of messages. Pass it to chat or stream, not to generate.")
+        if isinstance(prompt, str):
+            prompt = self._need_tokenizer("text").encode(prompt)
+        elif isinstance(prompt, set | frozenset) or not hasattr(prompt, "__len__"):
+            raise RequestError(f"The prompt must be text or a list of token ids, not {type(prompt).__name__}.")
+        if self.tokenizer is None and not options.stop:
+            return self._answer(prompt, {}, options, None)
+        parser = partial(CompletionParser, self._need_tokenizer("stop strings"), options.stop)
+        return self._answer(prompt, {}, options, parser)
+
+    def chat(self, messages: Any, options: Options, **format_options: Any) -> Answer:
+        tokenizer = self._need_tokenizer("messages")
+        prompt = ChatFormat(tokenizer, self.config).render(messages, **format_options)
+        placed = zip(prompt.image_starts, prompt.images, strict=True)
+        images = {range(start, start + image.span_length): image for start, image in placed}
+        return self._answer(prompt.token_ids, images, options, partial(ReplyParser, tokenizer, prompt, options.stop))
+
+    def _answer(
+        self, ids: object, images: Mapping[range, Image], options: Options, parser: Callable[[], Parser] | None
+    ) -> Answer:
+        prompt = token_ids("The prompt", ids, self.config.vocab_size)
+        if not len(prompt):
+            raise RequestError("The prompt is empty. Give at least one token.")
+        if (room := self.context_tokens - len(prompt)) < 1:
+            raise ContextLengthError(
+                f"The prompt has {len(prompt):,} tokens, but the context limit is {self.context_tokens:,} with the "
+                "answer. Shorten it" + (", or raise max_model_len." if self._could_be_longer else ".")
+            )
+        decoder_from = replay_start(self.config, len(prompt), exact=self.exact_prefill)
+        request = Request(
+            prompt=prompt,
+            max_tokens=min(options.max_tokens or room, room),
+            sampling=options.sampling,
+            seed=secrets.randbits(63) if options.sampling.seed is None else options.sampling.seed,
+            images=images,
+            decoder_from=0 if options.prompt_logprobs else decoder_from,
+            stop_ids=options.stop_ids,
+            stops_at=partial(_completes_a_stop, parser()) if parser is not None and options.stop else None,
+            top_logprobs=options.top_logprobs,
+            prompt_logprobs=options.prompt_logprobs,
+        )
+        return Answer(Sequence(request), None if parser is None else parser(), logprobs=options.logprobs)
+
+    @property
+    def _could_be_longer(self) -> bool:
+        return self.context_tokens < self.config.max_position_embeddings
+
+    def _need_tokenizer(self, what: str) -> Tokenizer:
+        if self.tokenizer is None:
+            raise RequestError(f"This model has no tokenizer, so it can't take {what}. Give it one, or use token ids.")
+        return self.tokenizer
+
+
+def _completes_a_stop(parser: Parser, token: int) -> bool:
+    """The engine's thread has a parser of its own, so where an answer ends does not depend on when it is read."""
+    parser.feed([token])
+    return parser.stopped

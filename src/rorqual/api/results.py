@@ -1,0 +1,68 @@
+"""What an engine gives back."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from rorqual.config import Config
+
+
+@dataclass(frozen=True, kw_only=True)
+class Output:
+    """A finished answer."""
+
+    text: str
+    """Without the stop token, the stop string, reasoning and tool calls."""
+    token_ids: list[int]
+    """Every generated id, with the stop token or the one that completed a stop string."""
+    finish_reason: Literal["stop", "length", "tool_calls"]
+    prompt_tokens: int
+    cached_tokens: int = 0
+    drafted_tokens: int = 0
+    accepted_tokens: int = 0
+    logprobs: list[float] | None = None
+    """One for each of `token_ids`, before temperature and penalties."""
+    top_logprobs: list[dict[int, float]] | None = None
+    """For each of `token_ids`, the likeliest ids and their log-probabilities, best first."""
+    prompt_logprobs: list[float | None] | None = None
+    """One for each token of the prompt. The first is None."""
+    reasoning: str = ""
+    tool_calls: list[dict[str, Any]] = field(default_factory=list)
+    """In OpenAI's shape."""
+    first_token_seconds: float = field(default=0.0, compare=False)
+    """From submission to the first token."""
+    decode_seconds: float = field(default=0.0, compare=False)
+    """From the first token to the last."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Piece:
+    """What one token adds to an answer. The last piece has no token: it has any text held back, and the `output`."""
+
+    text: str
+    reasoning: str
+    token_ids: list[int]
+    output: Output | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class EngineInfo:
+    """What an engine runs, and how it has divided memory."""
+
+    model: str
+    synthetic: bool
+    config: Config = field(repr=False)
+    device: str
+    kernels: str
+    max_model_len: int
+    max_num_seqs: int
+    max_num_batched_tokens: int
+    weight_bytes: int
+    """On the device."""
+    host_weight_bytes: int
+    """Engram tables that a GPU reads from RAM."""
+    cache_tokens: int
+    """How many tokens the pool of pages holds."""
+    pool_bytes: int
+    page_table_bytes: int
+    scratch_bytes: int
+    """Planned. The two before it are measured from the tensors."""

@@ -1,0 +1,1 @@
+"""Requests in, tokens out: the scheduler, the step runner and their thread. It knows only token ids."""

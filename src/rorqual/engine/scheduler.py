@@ -1,0 +1,174 @@
+"""Which tokens run in the next step, and who holds which slot and pages. It never touches a tensor.
+
+Sequences are served strictly by age: those that run are older than those parked in RAM, and those are older than the
+ones that wait. When pages run out, the youngest that runs is parked.
+
+The oldest sequences, as many as would fit in the pool at their longest, are therefore never parked. The others are
+*exposed*. They may hold only as much as the RAM budget could take, and wait for their elders beyond that. So parking
+never fails, and the oldest sequence always advances, since the pool holds at least one whole context.
+
+A step is scheduled before the results of the one before it are known. That is safe because the device does things in
+the order in which they were queued, and because nothing is resumed in the step that parks it.
+"""
+
+from collections import OrderedDict
+from dataclasses import dataclass, field
+
+from rorqual.cache.paged import Layout
+from rorqual.cache.step import Run
+from rorqual.engine.allocator import Allocator
+from rorqual.engine.sequence import Sequence
+
+
+@dataclass
+class Batch:
+    """One step, and what must happen to the cache before it, in this order."""
+
+    parked: list[tuple[Sequence, int, list[int]]] = field(default_factory=list)
+    """Each with the slot and the pages to copy it out of."""
+    placed: list[Sequence] = field(default_factory=list)
+    """Those with a new slot and new pages: just admitted, or back from RAM."""
+    grown: list[Sequence] = field(default_factory=list)
+    """Those whose last page is new."""
+    sequences: list[Sequence] = field(default_factory=list)
+    runs: list[Run] = field(default_factory=list)
+    """One for each of `sequences`."""
+    prefill_tokens: int = 0
+    decode_rows: int = 0
+
+    def involved(self) -> list[Sequence]:
+        return [*(sequence for sequence, _, _ in self.parked), *self.placed, *self.sequences]
+
+
+@dataclass
+class _Ledger:
+    """How much more can be promised in this step."""
+
+    safe: int
+    """How many sequences, the oldest, are not exposed."""
+    unpromised_pages: int
+    """What would be left if every sequence that has begun reached its longest. It may be negative."""
+    spare_ram: int
+    """What would be left if every exposed sequence were parked."""
+
+
+class Scheduler:
+    def __init__(self, layout: Layout, slot_bytes: int, ram_bytes: int) -> None:
+        """A parked sequence takes its pages and `slot_bytes`, and all of them together at most `ram_bytes`."""
+        assert layout.pages >= layout.pages_for(layout.context_tokens)
+        self._step_tokens, self._page_tokens = layout.step_tokens, layout.page_tokens
+        self._page_bytes, self._slot_bytes, self._ram_bytes = layout.page_bytes, slot_bytes, ram_bytes
+        self.slots, self.pages = Allocator(layout.slots), Allocator(layout.pages)
+        self.running: list[Sequence] = []
+        self.parked: OrderedDict[Sequence, int] = OrderedDict()
+        """With the number of its pages."""
+        self.waiting: OrderedDict[Sequence, None] = OrderedDict()
+
+    def add(self, sequence: Sequence) -> None:
+        self.waiting[sequence] = None
+
+    def remove(self, sequence: Sequence) -> None:
+        """Forget a sequence, wherever it is. A queued step may still run it."""
+        self.waiting.pop(sequence, None)
+        self.parked.pop(sequence, None)
+        if sequence.slot >= 0:
+            self._evict(sequence)
+
+    def schedule(self) -> Batch:
+        """The next step. It has no runs only if there is nothing left to do."""
+        for sequence in [sequence for sequence in self.running if sequence.position == sequence.last_position]:
+            self._evict(sequence)
+        batch, ledger, at = Batch(), self._review(), 0
+        while (room := self._step_tokens - batch.prefill_tokens - batch.decode_rows) > 0:
+            if at == len(self.running) and not (self._resume(batch) if self.parked else self._admit(batch, ledger)):
+                break
+            sequence = self.running[at]
+            if sequence.position < len(sequence.pages) * self._page_tokens or self._grow(at, batch, ledger):
+                self._advance(sequence, room, batch)
+            at += 1
+        return batch
+
+    def audit(self) -> None:
+        """Assert that no page or slot is lost or held twice, and that RAM could take every exposed sequence."""
+        self.pages.audit(page for sequence in self.running for page in sequence.pages)
+        self.slots.audit(sequence.slot for sequence in self.running)
+        assert self._review().spare_ram >= 0
+
+    def _advance(self, sequence: Sequence, room: int, batch: Batch) -> None:
+        request, left = sequence.request, sequence.prompt_tokens - sequence.position
+        if left > 0:
+            run = Run(sequence.slot, sequence.position, min(left, room), request.decoder_from, tuple(request.images))
+            batch.prefill_tokens += run.length
+        else:
+            run = Run(sequence.slot, sequence.position, 1)
+            batch.decode_rows += 1
+        sequence.position += run.length
+        batch.sequences.append(sequence)
+        batch.runs.append(run)
+
+    def _grow(self, at: int, batch: Batch, ledger: _Ledger) -> bool:
+        """Try to give a running sequence one more page."""
+        sequence, exposed = self.running[at], at >= ledger.safe
+        if exposed and ledger.spare_ram < self._page_bytes:
+            return False
+        if not self.pages.free:
+            if (youngest := self.running[-1]) is sequence:
+                return False
+            batch.parked.append((youngest, youngest.slot, youngest.pages))
+            self.parked[youngest] = len(youngest.pages)
+            self.parked.move_to_end(youngest, last=False)
+            self._evict(youngest)
+        ledger.spare_ram -= self._page_bytes if exposed else 0
+        sequence.pages += self.pages.take(1)
+        batch.grown.append(sequence)
+        return True
+
+    def _resume(self, batch: Batch) -> bool:
+        sequence, pages = next(iter(self.parked.items()))
+        if batch.parked or pages > self.pages.free:
+            return False
+        del self.parked[sequence]
+        self._place(sequence, pages, batch)
+        return True
+
+    def _admit(self, batch: Batch, ledger: _Ledger) -> bool:
+        """A prompt gets all its pages at once, so that no prefill is begun that can't be finished."""
+        if not self.waiting or not self.slots.free:
+            return False
+        sequence = next(iter(self.waiting))
+        pages, longest = self._pages_for(sequence.prompt_tokens), self._pages_for(sequence.last_position)
+        exposure = self._parked_bytes(pages) if longest > ledger.unpromised_pages else 0
+        if pages > self.pages.free or exposure > ledger.spare_ram:
+            return False
+        ledger.unpromised_pages -= longest
+        ledger.spare_ram -= exposure
+        del self.waiting[sequence]
+        self._place(sequence, pages, batch)
+        return True
+
+    def _place(self, sequence: Sequence, pages: int, batch: Batch) -> None:
+        (sequence.slot,), sequence.pages = self.slots.take(1), self.pages.take(pages)
+        self.running.append(sequence)
+        batch.placed.append(sequence)
+
+    def _evict(self, sequence: Sequence) -> None:
+        self.running.remove(sequence)
+        self.slots.give_back([sequence.slot])
+        self.pages.give_back(sequence.pages)
+        sequence.slot, sequence.pages = -1, []
+
+    def _review(self) -> _Ledger:
+        ledger = _Ledger(0, self.pages.count, self._ram_bytes - sum(map(self._parked_bytes, self.parked.values())))
+        for sequence in (*self.running, *self.parked):
+            ledger.unpromised_pages -= self._pages_for(sequence.last_position)
+            if ledger.unpromised_pages >= 0:
+                ledger.safe += 1
+            elif sequence.slot >= 0:
+                ledger.spare_ram -= self._parked_bytes(len(sequence.pages))
+        return ledger
+
+    def _pages_for(self, tokens: int) -> int:
+        return -(-tokens // self._page_tokens)
+
+    def _parked_bytes(self, pages: int) -> int:
+        return pages * self._page_bytes + self._slot_bytes

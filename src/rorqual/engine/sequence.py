@@ -1,0 +1,86 @@
+"""A request, and the sequence that grows from it.
+
+Only the engine's thread writes to a sequence. Others may read its results at any time: the lists only grow,
+`token_ids` grows last, and nothing changes once `ended` is set.
+"""
+
+import threading
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+
+import numpy as np
+import numpy.typing as npt
+from torch import Tensor
+
+from rorqual.cache.paged import Snapshot
+from rorqual.engine.sampling import Sampling
+from rorqual.model.images import Image
+
+
+@dataclass(frozen=True, eq=False)
+class Request:
+    """Everything in it has been checked, and the prompt and `max_tokens` together fit in the context."""
+
+    prompt: npt.NDArray[np.int32]
+    max_tokens: int
+    sampling: Sampling = field(default_factory=Sampling)
+    seed: int = 0
+    images: Mapping[range, Image] = field(default_factory=dict)
+    """By the positions of their spans, in order."""
+    decoder_from: int = 0
+    stop_ids: frozenset[int] = frozenset()
+    stops_at: Callable[[int], bool] | None = None
+    """Is shown every other token in turn, in the engine's thread, and says whether the answer ends with it."""
+    top_logprobs: int = 0
+    prompt_logprobs: bool = False
+
+
+class Sequence:
+    def __init__(self, request: Request) -> None:
+        self.request, self.prompt_tokens = request, len(request.prompt)
+        self.last_position = self.prompt_tokens + request.max_tokens - 1
+        """Where `position` ends, since the last token is sampled but never run."""
+        self.position = 0
+        """How many tokens the cache holds once the steps that are queued have run."""
+        self.slot = -1
+        self.pages: list[int] = []
+        self.snapshot: Snapshot | None = None
+        self.image_rows: Tensor | None = None
+        """The embeddings that are still to be run, of an image that a chunk ended in."""
+
+        self.prefilled = 0
+        """How many of the prompt's tokens have really run."""
+        self.token_ids: list[int] = []
+        self.logprobs: list[float] = []
+        self.top_logprobs: list[dict[int, float]] = []
+        self.prompt_logprobs: list[float] = []
+        """From the second token on."""
+        self.submitted_at = self.first_token_at = self.last_token_at = time.perf_counter()
+        self.stopped = False
+        """Whether a stop token or `stops_at` ended it, rather than its length."""
+        self.error: Exception | None = None
+        self.ended = threading.Event()
+        self.wake: Callable[[], None] | None = None
+        """A reader may set this. The engine's thread calls it after each token and at the end, so it must not block."""
+
+    def add(self, token: int, logprob: float, now: float) -> bool:
+        """Record a sampled token. Returns whether it is the last."""
+        request = self.request
+        if not self.token_ids:
+            self.first_token_at = now
+        self.last_token_at = now
+        self.logprobs.append(logprob)
+        self.token_ids.append(token)
+        self.stopped = token in request.stop_ids or (request.stops_at is not None and request.stops_at(token))
+        self._notify()
+        return self.stopped or len(self.token_ids) == request.max_tokens
+
+    def end(self, error: Exception | None = None) -> None:
+        self.error, self.snapshot, self.image_rows = error, None, None
+        self.ended.set()
+        self._notify()
+
+    def _notify(self) -> None:
+        if (wake := self.wake) is not None:
+            wake()

@@ -1,0 +1,26 @@
+"""Small copies between the host and the device that wait for nothing.
+
+Each goes through a pinned buffer of its own from PyTorch's caching allocator, which hands a buffer out again only once
+the copy that used it has finished.
+"""
+
+import numpy as np
+import numpy.typing as npt
+import torch
+from torch import Tensor
+
+
+def stage(values: npt.ArrayLike, device: torch.device) -> Tensor:
+    """int32 on the host, ready for a copy to `device` with `non_blocking`."""
+    tensor = torch.from_numpy(np.array(values, np.int32))
+    return tensor.pin_memory() if device.type == "cuda" else tensor
+
+
+def upload(values: npt.ArrayLike, device: torch.device) -> Tensor:
+    return stage(values, device).to(device, non_blocking=True)
+
+
+def download(tensor: Tensor) -> Tensor:
+    """A copy on the host. It may be read only after the device has passed this point."""
+    host = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=tensor.is_cuda)
+    return host.copy_(tensor, non_blocking=True)
