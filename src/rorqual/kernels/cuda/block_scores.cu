@@ -23,7 +23,8 @@ block_scores(const bf16* scores, int stride, const int* counts, int width, bf16*
     constexpr int IN_FLIGHT = 4;
     take_turn();
     const i64 token = blockIdx.x;
-    const int count = min(counts[token], width), step = gridDim.y * THREADS, thread = blockIdx.y * THREADS + threadIdx.x;
+    const int count = min(counts[token], width);
+    const int step = gridDim.y * THREADS, thread = blockIdx.y * THREADS + threadIdx.x;
     if (count <= 0) return;
     const int newest = (count - 1) / BLOCK;
     scores += token * stride, out += token * out_stride;

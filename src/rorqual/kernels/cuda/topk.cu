@@ -8,14 +8,18 @@
 // A long row is first cut into segments, each with a block of its own, and then their survivors are selected from.
 #include "basics.cuh"
 
-constexpr int WARPS = THREADS / 32, BINS = 256, PER_THREAD = CAPACITY / THREADS;
+constexpr int WARPS = THREADS / 32, BINS = 256;
+// A thread's share of a full list, of a list as the bound usually leaves it, and of the result.
+constexpr int FULL_SHARE = CAPACITY / THREADS, USUAL_SHARE = ceil_div(K + K / 2, THREADS);
+constexpr int RESULT_SHARE = ceil_div(K, THREADS);
 constexpr u32 NO_KEY = 0, ZERO_KEY = 0x8000;
 static_assert(CAPACITY % THREADS == 0 && CAPACITY > K && CAPACITY < 1 << 16 && SEGMENT >= K && SEGMENT % 8 == 0);
 
 // 16-bit integers in the order of the scores, all above NO_KEY. The zeros are equal, and NaNs come first.
 DEVICE u32 key_of(u32 bits) {
-    const u32 size = bits & 0x7fff;
-    return size > 0x7f80 ? ZERO_KEY + 0x7f81 : bits & 0x8000 ? ZERO_KEY - size : ZERO_KEY + size;
+    const u32 size = min(bits & 0x7fff, 0x7f81u);
+    const bool negative = bits - 0x8000 <= 0x7f80;
+    return ZERO_KEY + (negative ? 0u - size : size);
 }
 
 DEVICE float score_of(u32 key) { return low_half(key < ZERO_KEY ? 0x8000 | (ZERO_KEY - key) : key - ZERO_KEY); }
@@ -85,6 +89,7 @@ DEVICE float find_bound(const bf16* scores, int count) {
     if (K > 8 * THREADS) return -infinity();
     float best[8];
     unpack8(make_uint4(LOWEST, LOWEST, LOWEST, LOWEST), best);
+#pragma unroll 1
     for (int first = threadIdx.x; first < count / 8; first += IN_FLIGHT * THREADS) {
         uint4 vectors[IN_FLIGHT];
 #pragma unroll
@@ -107,28 +112,31 @@ DEVICE float find_bound(const bf16* scores, int count) {
     return score_of(find_cut(keys).key);
 }
 
-// Cuts a list of `held` columns down to the best K, in order. Returns the key of the worst of them.
-DEVICE u32 prune(const bf16* scores, int* list, int held) {
+// Cuts a list of `held` columns, at most SHARE a thread, down to the best K, in order. Returns the worst one's key.
+template <int SHARE> DEVICE u32 prune(const bf16* scores, int* list, int held) {
     const int share = ceil_div(held, THREADS), first = threadIdx.x * share, mine = min(share, held - first);
-    int columns[PER_THREAD];
-    u32 keys[PER_THREAD];
+    int columns[SHARE];
+    u32 keys[SHARE];
     __syncthreads();
 #pragma unroll
-    for (int i = 0; i < PER_THREAD; ++i) columns[i] = i < mine ? list[first + i] : 0;
+    for (int i = 0; i < SHARE; ++i) columns[i] = i < mine ? list[first + i] : 0;
 #pragma unroll
-    for (int i = 0; i < PER_THREAD; ++i) keys[i] = scores[columns[i]].bits;
+    for (int i = 0; i < SHARE; ++i) keys[i] = scores[columns[i]].bits;
 #pragma unroll
-    for (int i = 0; i < PER_THREAD; ++i) keys[i] = i < mine ? key_of(keys[i]) : NO_KEY;
+    for (int i = 0; i < SHARE; ++i) keys[i] = i < mine ? key_of(keys[i]) : NO_KEY;
     const Cut cut = find_cut(keys);
 
     u32 counts = 0;  // Of keys above the cut, and in the high half of those equal to it.
 #pragma unroll
-    for (int i = 0; i < PER_THREAD; ++i) counts += keys[i] > cut.key ? 1 : keys[i] == cut.key ? 1 << 16 : 0;
+    for (int i = 0; i < SHARE; ++i) counts += (keys[i] > cut.key) + ((keys[i] == cut.key) << 16);
     const u32 before = scan(counts).before;
     u32 ties = before >> 16, at = (before & 0xffff) + min(ties, cut.ties);
 #pragma unroll
-    for (int i = 0; i < PER_THREAD; ++i)
-        if (keys[i] > cut.key || (keys[i] == cut.key && ties++ < cut.ties)) list[at++] = columns[i];
+    for (int i = 0; i < SHARE; ++i) {
+        const bool tied = keys[i] == cut.key, kept = (keys[i] > cut.key) | (tied & (ties < cut.ties));
+        if (kept) list[at] = columns[i];
+        at += kept, ties += tied;
+    }
     return cut.key;
 }
 
@@ -164,7 +172,7 @@ DEVICE int list_candidates(const bf16* scores, int count, int* list) {
             held += sums.total;
             if (held <= CAPACITY) break;
             // All that is left comes later than the list, so it would lose a tie.
-            bound = score_of(prune(scores, list, CAPACITY) + 1);
+            bound = score_of(prune<FULL_SHARE>(scores, list, CAPACITY) + 1);
             held = K;
         }
     }
@@ -175,9 +183,14 @@ DEVICE int list_candidates(const bf16* scores, int count, int* list) {
 DEVICE const int* select_best(const bf16* scores, int count) {
     int* list = (int*)dynamic_shared();
     int held = count;
-    if (count > CAPACITY) held = list_candidates(scores, count, list);
-    else for (int column = threadIdx.x; column < count; column += THREADS) list[column] = column;
-    if (held > K) prune(scores, list, held);
+    if (count > CAPACITY) {
+        held = list_candidates(scores, count, list);
+    } else {
+#pragma unroll
+        for (int i = 0; i < FULL_SHARE; ++i) list[i * THREADS + threadIdx.x] = i * THREADS + threadIdx.x;
+    }
+    if (held > USUAL_SHARE * THREADS) prune<FULL_SHARE>(scores, list, held);
+    else if (held > K) prune<USUAL_SHARE>(scores, list, held);
     __syncthreads();
     return list;
 }
@@ -199,8 +212,15 @@ top_k_segments(const bf16* scores, int stride, const int* counts, int width, bf1
     scores += token * stride + first;
     const int* best = select_best(scores, mine);
     const i64 start = token * survivor_stride + blockIdx.y * K;
-    for (int i = threadIdx.x; i < min(mine, K); i += THREADS)
-        survivors[start + i] = scores[best[i]], origins[start + i] = first + best[i];
+    const int kept = min(mine, K);
+    bf16 values[RESULT_SHARE];
+#pragma unroll
+    for (int i = 0; i < RESULT_SHARE; ++i) values[i] = scores[best[min(i * THREADS + (int)threadIdx.x, kept - 1)]];
+#pragma unroll
+    for (int i = 0; i < RESULT_SHARE; ++i) {
+        const int at = i * THREADS + threadIdx.x;
+        if (at < kept) survivors[start + at] = values[i], origins[start + at] = first + best[at];
+    }
 }
 
 // A block to a token. It selects from the survivors if the row was cut, and otherwise from the row itself.
@@ -213,6 +233,14 @@ top_k(const bf16* scores, int stride, const int* counts, int width, const bf16* 
     const int length = segment_length(count, segments);
     if (length) count = count / length * K + min(count % length, K);
     const int* best = select_best(length ? survivors + token * survivor_stride : scores + token * stride, count);
-    for (int i = threadIdx.x; i < K; i += THREADS)
-        picks[token * K + i] = i >= count ? -1 : length ? origins[token * survivor_stride + best[i]] : best[i];
+    int columns[RESULT_SHARE];
+#pragma unroll
+    for (int i = 0; i < RESULT_SHARE; ++i) {
+        const int at = i * THREADS + threadIdx.x;
+        columns[i] = at < min(count, K) ? best[at] : -1;
+        if (length && columns[i] >= 0) columns[i] = origins[token * survivor_stride + columns[i]];
+    }
+#pragma unroll
+    for (int i = 0; i < RESULT_SHARE; ++i)
+        if (i * THREADS + threadIdx.x < K) picks[token * K + i * THREADS + threadIdx.x] = columns[i];
 }
