@@ -19,7 +19,7 @@ def test_route_equals_its_twin(tuned_device, experts, k):
     torch.manual_seed(experts)
     tokens = 2051 if tuned_device.type == "cuda" else 9
     # With few distinct logits and biases, sums are either tied or much further apart than the error of softplus.
-    logits = torch.tensor([-30, -2.5, -1, 0, 0.75, 2, 4.5, 19.5, 27])[torch.randint(9, (tokens, experts))]
+    logits = torch.tensor([-30, -2.5, -1, 0, 1, 2, 4.5, 19.5, 27])[torch.randint(9, (tokens, experts))]
     logits[0], logits[1] = -200, logits[1].clamp(max=-1)
     biases, is_image = torch.randint(-4, 2, (2, experts)) * 0.3, torch.randint(2, (tokens,), dtype=torch.int32)
     chosen, weights = tuned_route(tuned_device, logits, biases, is_image, k)
