@@ -1,0 +1,143 @@
+"""Runs the cases, and puts each speed beside its floor and the facts needed to repeat it."""
+
+import logging
+import platform
+from dataclasses import dataclass
+from statistics import fmean
+
+import numpy as np
+import torch
+
+import rorqual
+from rorqual.api.engine import Engine
+from rorqual.bench.cases import Cases, DecodeCase
+from rorqual.bench.limits import Limits
+from rorqual.bench.timing import count_experts, time_decode, time_prefill
+from rorqual.bench.work import Work
+from rorqual.weights.synthetic_spec import released_config
+
+log = logging.getLogger(__name__)
+
+WARM_UP_STEPS = 2
+MAX_WARM_UP_TOKENS = 65536
+
+
+@dataclass(frozen=True, kw_only=True)
+class DecodeResult:
+    batch: int
+    context_tokens: int
+    steps: int
+    step_seconds: float
+    tokens_per_second: float
+    floor_tokens_per_second: float
+    step_bytes: float
+    """What the floor reads: the weights under uniform routing, and the cache."""
+    experts_seen: float
+    experts_if_uniform: float
+    run_seconds: list[float]
+
+
+@dataclass(frozen=True, kw_only=True)
+class PrefillResult:
+    prompt_tokens: int
+    first_token_seconds: float
+    tokens_per_second: float
+    floor_tokens_per_second: float
+    flops_per_token: float
+    run_seconds: list[float]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Report:
+    model: str
+    synthetic: bool
+    device: str
+    device_name: str
+    kernels: str
+    versions: dict[str, str]
+    prefill_mode: str
+    max_num_batched_tokens: int
+    limits: Limits
+    decode: list[DecodeResult]
+    prefill: list[PrefillResult]
+    notes: list[str]
+
+
+def run_cases(engine: Engine, cases: Cases, limits: Limits, *, prefill: str) -> Report:
+    """`prefill` is the engine's option. Every case is checked before any is run."""
+    info, bench = engine.info, _Bench(engine, limits, cases.repeats)
+    decode_cases, prefill_cases = cases.decode(info), cases.prefill(info)
+    versions = {"rorqual": rorqual.__version__, "python": platform.python_version(), "torch": str(torch.__version__)}
+    if info.device == "cpu":
+        device_name = f"{platform.machine()} CPU with {torch.get_num_threads()} threads"
+    else:
+        device_name, versions["cuda"] = torch.cuda.get_device_name(info.device), str(torch.version.cuda)
+    return Report(
+        model=info.model,
+        synthetic=info.synthetic,
+        device=info.device,
+        device_name=device_name,
+        kernels=info.kernels,
+        versions=versions,
+        prefill_mode=prefill,
+        max_num_batched_tokens=info.max_num_batched_tokens,
+        limits=limits,
+        decode=[bench.decode(case) for case in decode_cases],
+        prefill=[bench.prefill(tokens, decoder=prefill == "full") for tokens in prefill_cases],
+        notes=_notes(info.config.n_routed_experts, prefill),
+    )
+
+
+class _Bench:
+    """Each case runs once untimed, which compiles its kernels and captures its graphs."""
+
+    def __init__(self, engine: Engine, limits: Limits, repeats: int) -> None:
+        self._engine, self._limits, self._repeats = engine, limits, repeats
+        self._work, self._random = Work(engine.info.config), np.random.default_rng(0)
+
+    def decode(self, case: DecodeCase) -> DecodeResult:
+        time_decode(self._engine, case._replace(steps=min(case.steps, WARM_UP_STEPS)), self._random)
+        seconds, answers = zip(
+            *(time_decode(self._engine, case, self._random) for _ in range(self._repeats)), strict=True
+        )
+        step_seconds = fmean(seconds) / case.steps
+        log.info("Decode at batch %d: %.1f tokens/s.", case.batch, case.batch / step_seconds)
+        step_bytes = self._work.decode_bytes(case.batch, case.context_tokens + case.steps // 2)
+        return DecodeResult(
+            **case._asdict(),
+            step_seconds=step_seconds,
+            tokens_per_second=case.batch / step_seconds,
+            floor_tokens_per_second=case.batch * self._limits.read_bytes_per_second / step_bytes,
+            step_bytes=step_bytes,
+            experts_seen=count_experts(self._engine, answers[-1]),
+            experts_if_uniform=self._work.expected_experts(case.batch),
+            run_seconds=list(seconds),
+        )
+
+    def prefill(self, tokens: int, *, decoder: bool) -> PrefillResult:
+        time_prefill(self._engine, min(tokens, MAX_WARM_UP_TOKENS), self._random)
+        seconds = [time_prefill(self._engine, tokens, self._random) for _ in range(self._repeats)]
+        log.info("Prefill of %d tokens: %.0f tokens/s.", tokens, tokens / fmean(seconds))
+        flops = self._work.prefill_flops(tokens, decoder=decoder)
+        return PrefillResult(
+            prompt_tokens=tokens,
+            first_token_seconds=fmean(seconds),
+            tokens_per_second=tokens / fmean(seconds),
+            floor_tokens_per_second=self._limits.product_flops / flops,
+            flops_per_token=flops,
+            run_seconds=seconds,
+        )
+
+
+def _notes(experts: int, prefill: str) -> list[str]:
+    layers = "every layer's" if prefill == "full" else "the encoder's"
+    notes = [
+        "The decode floor is the speed if a step only read its weights and cache, under uniform routing.",
+        "Experts are the distinct ones a step uses in a layer, as seen in a pass over the ends of the answers.",
+        f"The prefill floor is the speed if a prompt cost only {layers} products.",
+    ]
+    if experts < (released := released_config().n_routed_experts):
+        notes.append(
+            f"This model has {experts} routed experts, not the released {released}. Fewer flatter larger batches."
+        )
+    return notes

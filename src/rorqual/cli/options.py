@@ -1,0 +1,122 @@
+"""The flags that commands share. Each is a field here, under the name of the library's option.
+
+None leaves the choice to the library, which also checks the values.
+"""
+
+import dataclasses
+import functools
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Annotated, Any
+
+import typer
+
+import rorqual
+from rorqual.cli import terminal
+
+SYNTHETIC_MAX_TOKENS = 128
+"""Random weights hardly ever write a stop token, so they would go on to the end of the context."""
+
+
+def flag(metavar: str, text: str, *names: str) -> Any:
+    return typer.Option(*names, metavar=metavar, help=text, show_default=False)
+
+
+@dataclass(frozen=True)
+class EngineFlags:
+    model: Annotated[
+        str | None,
+        flag("MODEL", "A checkpoint directory, a Hugging Face id or synthetic:SPEC. Default: a tiny test model."),
+    ] = None
+    tokenizer: Annotated[str | None, flag("PATH", "A tokenizer.json, or its directory, to use instead.")] = None
+    device: Annotated[str | None, flag("DEVICE", "cpu, cuda or cuda:N. Default: a GPU if there is one.")] = None
+    numerics: Annotated[str, flag("MODE", "fast (the default), or exact for fp32.")] = "fast"
+    prefill: Annotated[
+        str, flag("MODE", "replay (the default) runs the decoder on the prompt's last window; full is exact.")
+    ] = "replay"
+    max_model_len: Annotated[int | None, flag("N", "The most tokens in a prompt and its answer together.")] = None
+    max_num_seqs: Annotated[int | None, flag("N", "The most sequences in a step.")] = None
+    max_num_batched_tokens: Annotated[int | None, flag("N", "The most tokens in a step.")] = None
+    gpu_memory: Annotated[str | None, flag("SIZE", "The budget of GPU memory, such as 70GiB.")] = None
+    ram: Annotated[str | None, flag("SIZE", "The budget of RAM, such as 24GiB.")] = None
+
+    def start(self) -> "rorqual.Engine":
+        engine = rorqual.Engine(**dataclasses.asdict(self))
+        if engine.info.synthetic:
+            terminal.notice("The weights are synthetic: random numbers, good for timing. Their text means nothing.")
+        return engine
+
+
+@dataclass(frozen=True)
+class SamplingFlags:
+    max_tokens: Annotated[
+        int | None,
+        flag("N", f"The longest answer. Default: what fits, or {SYNTHETIC_MAX_TOKENS} with synthetic weights."),
+    ] = None
+    temperature: Annotated[float | None, flag("X", "0 always takes the likeliest token. Default: 1.")] = None
+    top_p: Annotated[float | None, flag("X", "Draw from the likeliest tokens that hold this much probability.")] = None
+    top_k: Annotated[int | None, flag("N", "Draw from this many of the likeliest tokens.")] = None
+    min_p: Annotated[float | None, flag("X", "Leave out tokens below this share of the best's probability.")] = None
+    frequency_penalty: Annotated[float | None, flag("X", "Lower a logit for each use in the answer: -2 to 2.")] = None
+    presence_penalty: Annotated[float | None, flag("X", "Lower a logit once it is in the answer: -2 to 2.")] = None
+    repetition_penalty: Annotated[float | None, flag("X", "Above 1, avoid the prompt's and answer's tokens.")] = None
+    seed: Annotated[int | None, flag("N", "Make the draws repeatable.")] = None
+    stop: Annotated[list[str] | None, flag("TEXT", "End the answer before this text. Repeatable.")] = None
+    stop_token_ids: Annotated[list[int] | None, flag("ID", "End the answer at this token. Repeatable.")] = None
+    ignore_eos: Annotated[bool, typer.Option("--ignore-eos", help="Go on past the end-of-sentence token.")] = False
+
+    def check(self) -> None:
+        """Finds what mistakes it can before a model is loaded."""
+        from rorqual.api.options import whole_number
+        from rorqual.engine.sampling import Sampling
+
+        given = {field.name: getattr(self, field.name) for field in dataclasses.fields(Sampling)}
+        Sampling(**{name: value for name, value in given.items() if value is not None})
+        whole_number("max_tokens", self.max_tokens, 1)
+
+    def for_engine(self, engine: "rorqual.Engine") -> dict[str, Any]:
+        unbounded = engine.info.synthetic and self.max_tokens is None
+        return dataclasses.asdict(self) | ({"max_tokens": SYNTHETIC_MAX_TOKENS} if unbounded else {})
+
+
+@dataclass(frozen=True)
+class ChatFlags:
+    system: Annotated[str | None, flag("TEXT", "The system message.")] = None
+    thinking: Annotated[bool, typer.Option(help="Reason before answering. The reasoning goes to stderr.")] = False
+    reasoning_effort: Annotated[str | None, flag("LEVEL", "With --thinking: low, high, xhigh or max.")] = None
+
+    def check(self) -> None:
+        """Finds what mistakes it can before a model is loaded."""
+        from rorqual.chat.messages import build_conversation
+
+        messages = [*self.opening(), {"role": "user", "content": ""}]
+        build_conversation(messages, None, self.thinking, self.reasoning_effort)
+
+    def opening(self) -> list[dict[str, Any]]:
+        return [] if self.system is None else [{"role": "system", "content": self.system}]
+
+    def for_engine(self) -> dict[str, Any]:
+        return {"thinking": self.thinking, "reasoning_effort": self.reasoning_effort}
+
+
+def with_groups(command: Callable[..., None]) -> Callable[..., None]:
+    """Shows Typer each parameter of `command` that is one of the classes above as its fields."""
+    parameters, groups = [], {}
+    for name, parameter in inspect.signature(command).parameters.items():
+        if parameter.annotation in (EngineFlags, SamplingFlags, ChatFlags):
+            groups[name] = parameter.annotation
+            parameters += inspect.signature(parameter.annotation).parameters.values()
+        else:
+            parameters.append(parameter)
+
+    @functools.wraps(command)
+    def flat(**values: Any) -> None:
+        for name, group in groups.items():
+            values[name] = group(**{field.name: values.pop(field.name) for field in dataclasses.fields(group)})
+        command(**values)
+
+    signature = inspect.Signature([each.replace(kind=inspect.Parameter.KEYWORD_ONLY) for each in parameters])
+    flat.__signature__ = signature  # type: ignore[attr-defined]
+    flat.__annotations__ = {each.name: each.annotation for each in parameters}
+    return flat
