@@ -93,7 +93,7 @@ def token_ids(name: str, value: object, vocab_size: int) -> npt.NDArray[np.int32
     if not isinstance(value, Collection) or isinstance(value, str | bytes | bytearray | Mapping):
         raise RequestError(f"{name} must be a list of token ids, not {type(value).__name__}.")
     for kind in set(map(type, value)):
-        if not issubclass(kind, numbers.Integral) or kind is bool:
+        if kind is bool or not issubclass(kind, numbers.Integral):
             raise RequestError(f"{name} must hold whole numbers, which are token ids, not {kind.__name__}.")
     for extreme in min(value, default=0), max(value, default=0):
         if not 0 <= extreme < vocab_size:

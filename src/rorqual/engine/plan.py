@@ -70,7 +70,7 @@ def make_plan(loader: Loader, limits: Limits) -> Plan:
         )
 
     def needs(layout: Layout) -> int:
-        return weights + scratch_bytes(layout, numerics, device) + _state_bytes(layout, numerics.dtype)
+        return weights + scratch_bytes(layout, numerics) + _state_bytes(layout, numerics.dtype)
 
     layout = wanted
     while needs(layout) > budget and (smaller := _halvings(layout, limits)):
@@ -92,7 +92,7 @@ def make_plan(loader: Loader, limits: Limits) -> Plan:
     layout = replace(layout, pages=min(most, layout.pages + spare // max(1, layout.page_bytes)))
     parking = ram - (tables if on_gpu else needs(layout))
     parking = parking // 2 if limits.ram_bytes is None else parking
-    return Plan(layout, weights, tables, scratch_bytes(layout, numerics, device), parking)
+    return Plan(layout, weights, tables, scratch_bytes(layout, numerics), parking)
 
 
 def slot_bytes(layout: Layout, dtype: torch.dtype) -> int:
@@ -100,13 +100,13 @@ def slot_bytes(layout: Layout, dtype: torch.dtype) -> int:
     return replace(layout, slots=1, pages=0, step_tokens=0).total_bytes(dtype)
 
 
-def scratch_bytes(layout: Layout, numerics: Numerics, device: torch.device) -> int:
+def scratch_bytes(layout: Layout, numerics: Numerics) -> int:
     config, rows = layout.config, min(layout.slots, layout.step_tokens)
     row_of_logits = 4 * config.vocab_size
     # The sampler's twin sorts the logits and keeps several copies; beside the tuned one, only top_logprobs makes any.
     sampling = rows * row_of_logits * (3 if numerics.ops.tuned else 16)
     scoring = 2 * min(4 * TILE_LOGITS, layout.step_tokens * row_of_logits)
-    eager = _step_bytes(layout, numerics, layout.step_tokens) + _vision_bytes(config, numerics, device)
+    eager = _step_bytes(layout, numerics, layout.step_tokens) + _vision_bytes(config)
     eager += max(sampling, scoring)
     # Graphs have a pool of their own, where each keeps its logits and a larger one can't use a smaller one's blocks.
     graphs = 3 * _step_bytes(layout, numerics, rows) + sum(bucket_sizes(rows)) * row_of_logits
@@ -136,12 +136,12 @@ def _step_bytes(layout: Layout, numerics: Numerics, tokens: int) -> int:
     return total + max(24 * scores + 16 * (dots + keys), 20 * entries, 8 * matrix)
 
 
-def _vision_bytes(config: Config, numerics: Numerics, device: torch.device) -> int:
-    """The largest image. Only bf16 on a GPU and fp32 on a CPU are sure to attend without a matrix of all pairs."""
+def _vision_bytes(config: Config) -> int:
+    """The largest image. PyTorch attends without a matrix of all pairs only if a head's width is a multiple of 8."""
     if (vision := config.vision) is None:
         return 0
     patches = vision.max_image_tokens * vision.downsample_ratio**2
-    pairs = 2 * vision.num_attention_heads * patches if device.type == "cuda" and not numerics.ops.tuned else 0
+    pairs = 2 * vision.num_attention_heads * patches if vision.hidden_size % (8 * vision.num_attention_heads) else 0
     return 4 * patches * (12 * vision.hidden_size + 4 * vision.intermediate_size + pairs)
 
 

@@ -73,8 +73,7 @@ def _key_sharers(columns: Columns, key_width: int) -> list[slice]:
     """Stretches of tokens to score together: a run, which shares its keys, or a few with their own pools."""
     tokens = len(columns.slot)
     if columns.pool is None:
-        owner = columns.slot.masked_fill(columns.count == 0, -1)  # Padding has a slot number, but is part of no run.
-        stops = owner.unique_consecutive(return_counts=True)[1].cumsum(0).tolist()
+        stops = columns.slot.unique_consecutive(return_counts=True)[1].cumsum(0).tolist()
     else:
         tile = max(1, TWIN_TILE_VALUES // (columns.width * key_width))
         stops = [*range(tile, tokens, tile), tokens]
