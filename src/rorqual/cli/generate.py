@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 def generate(
     prompt: Annotated[
-        str | None, typer.Argument(metavar="[PROMPT]", help="Without it or --file, standard input is read.")
+        str | None, typer.Argument(metavar="PROMPT", help="Without it or --file, standard input is read.")
     ] = None,
     *,
     file: Annotated[str | None, flag("FILE", "A text file, or - for standard input. It goes before PROMPT.")] = None,
@@ -38,7 +38,7 @@ def generate(
     options: EngineFlags,
 ) -> None:
     """Answer one prompt."""
-    scores = {"logprobs": logprobs, "top_logprobs": top_logprobs, "prompt_logprobs": prompt_logprobs}
+    scores: dict[str, Any] = {"logprobs": logprobs, "top_logprobs": top_logprobs, "prompt_logprobs": prompt_logprobs}
     if any(scores.values()) and not as_json:
         raise RequestError("Log-probabilities are shown only in JSON. Add --json.")
     if raw and (image or chat != ChatFlags()):

@@ -102,7 +102,8 @@ class ChatFlags:
 
 def with_groups(command: Callable[..., None]) -> Callable[..., None]:
     """Shows Typer each parameter of `command` that is one of the classes above as its fields."""
-    parameters, groups = [], {}
+    parameters: list[inspect.Parameter] = []
+    groups = {}
     for name, parameter in inspect.signature(command).parameters.items():
         if parameter.annotation in (EngineFlags, SamplingFlags, ChatFlags):
             groups[name] = parameter.annotation
