@@ -143,6 +143,13 @@ def test_a_terminal_is_shown_control_characters_and_a_pipe_gets_the_text():
     assert narrow.written().startswith("[red]\\xe9")
 
 
+@pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs a device that is always full")
+def test_a_full_disk_gets_one_message():
+    with open("/dev/full", "w") as full:
+        done = subprocess.run([*COMMAND, "--version"], stdout=full, stderr=subprocess.PIPE, env=ENVIRONMENT, text=True)
+    assert done.returncode == 2 and done.stderr.count("\n") == 1 and "can't be written" in done.stderr
+
+
 def test_help_and_the_version_do_not_import_torch():
     script = """
 import contextlib, sys

@@ -76,9 +76,13 @@ def decode_rate(output: Output) -> float | None:
 
 def summary(output: Output) -> str:
     rate = decode_rate(output)
-    speed = "" if rate is None else f" at {rate:,.1f} tokens/s"
+    speed = "" if rate is None else f" at {_speed(rate)}"
     ending = "cut off at the token limit" if output.finish_reason == "length" else "finished"
     return (
         f"Prompt: {output.prompt_tokens:,} tokens in {output.first_token_seconds:,.2f} s "
-        f"({prefill_rate(output):,.0f} tokens/s). Answer: {len(output.token_ids):,} tokens{speed}, {ending}."
+        f"({_speed(prefill_rate(output))}). Answer: {len(output.token_ids):,} tokens{speed}, {ending}."
     )
+
+
+def _speed(rate: float) -> str:
+    return f"{rate:,.0f} tokens/s" if rate >= 100 else f"{rate:.3g} tokens/s"

@@ -75,7 +75,7 @@ def _texts(prompt: str | None, file: str | None, *, raw: bool, has_images: bool)
         return None, prompt or ""
     # Editors and echo end a text with a line break that its writer did not mean as part of it.
     text = read_text(file)
-    text = text.removesuffix("\n") if raw else text.strip("\n")
+    text = text.removesuffix("\n") if raw else text.lstrip("\n").rstrip()
     return (text, prompt) if prompt else (None, text)
 
 

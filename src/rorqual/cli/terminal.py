@@ -5,12 +5,15 @@ as escapes. A pipe or a file gets the text as it is.
 """
 
 import contextlib
+import io
 import json
 import logging
 import re
 import sys
 from collections.abc import Iterator
 from typing import Any, TextIO
+
+from rorqual.errors import RorqualError
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
@@ -21,8 +24,14 @@ def write(text: str, stream: TextIO | None = None) -> None:
     if stream.isatty():
         text = _CONTROL.sub(lambda match: f"\\x{ord(match[0]):02x}", text.replace("\r", ""))
     encoding = stream.encoding or "utf-8"
-    stream.write(text.encode(encoding, "backslashreplace").decode(encoding))
-    stream.flush()
+    try:
+        stream.write(text.encode(encoding, "backslashreplace").decode(encoding))
+        stream.flush()
+    except OSError as error:
+        if isinstance(error, BrokenPipeError) or stream is not sys.stdout:
+            raise
+        sys.stdout = io.StringIO()  # Or Python would try to flush it again as it exits.
+        raise RorqualError(f"Standard output can't be written: {error.strerror}.") from error
 
 
 def write_json(document: dict[str, Any]) -> None:
