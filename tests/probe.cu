@@ -61,7 +61,7 @@ extern "C" __global__ void warp_product(float* out, const u32* a, const u32* b) 
     load_fragment(fragment, a, threadIdx.x / 4, 8);
     b += threadIdx.x / 4 * 8 + threadIdx.x % 4;
     float d[4] = {1, 1, 1, 1};
-    mma(d, fragment, load_streaming(b), load_streaming(b + 4));
+    mma(d, fragment, b[0], b[4]);
     store_sums(out, d, threadIdx.x / 4);
 }
 

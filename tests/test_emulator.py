@@ -37,7 +37,7 @@ def run(emulated_device, tmp_path):
         ("barrier_arrive(s);", "not been initialised"),
         ("*(float4*)x = *(float4*)(x + one);", "mistake.cu:3: misaligned"),
         ("*(uint2*)(p + one) = make_uint2(1, 2);", "misaligned"),
-        ("x[0] = load_streaming((const uint4*)(x + 2)).x;", "misaligned"),
+        ("x[0] = ((const uint4*)(x + 2))->x;", "misaligned"),
         ("copy_async(s, x + 1);", "misaligned"),
         ("copy_async(s + 8208, x);", "outside shared memory"),
         ("p[2052] = 0;", "outside the 8208 bytes"),

@@ -46,11 +46,9 @@ inline u32 __byte_perm(u32 a, u32 b, u32 selector) { return permute_bytes(a, b, 
 inline u16 pack_e4m3(float low, float high) {
     return emulator::round_to_e4m3(low) | emulator::round_to_e4m3(high) << 8;
 }
+DEVICE float fast_inverse(float x) { return 1.f / x; }
 inline float fast_exp2(float x) { return x < -126 ? 0 : exp2f(x); }
 
-inline uint4 load_streaming(const uint4* from) { return {from->x, from->y, from->z, from->w}; }
-inline uint2 load_streaming(const uint2* from) { return {from->x, from->y}; }
-inline u32 load_streaming(const u32* from) { return *from; }
 inline void prefetch_l2(const void* from, u32 bytes) {
     if (((u64)from | bytes) % 16) emulator::fail("prefetch_l2 of %u bytes at %p is misaligned", bytes, from);
 }

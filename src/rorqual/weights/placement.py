@@ -1,6 +1,8 @@
 """How much memory there is, and host memory that a GPU can read."""
 
 import contextlib
+import math
+import mmap
 import weakref
 from pathlib import Path
 
@@ -49,14 +51,14 @@ def host_table(shape: tuple[int, ...], reader: torch.device) -> Tensor:
 
     PyTorch's own pinned allocator rounds sizes up to a power of two, which would waste 39 GB on a released table.
     """
-    memory = np.empty(shape, np.uint8)
+    memory = np.frombuffer(mmap.mmap(-1, math.prod(shape), flags=mmap.MAP_PRIVATE), np.uint8)  # Whole pages of its own.
     if reader.type == "cuda":
         runtime = torch.cuda.cudart()
         with torch.cuda.device(reader):
             if int(runtime.cudaHostRegister(memory.ctypes.data, memory.nbytes, _PORTABLE_AND_MAPPED)):
                 raise CapacityError(f"Can't pin {gibibytes(memory.nbytes)} of RAM for an Engram table.")
         weakref.finalize(memory, _unpin, memory.ctypes.data, reader).atexit = False
-    return torch.from_numpy(memory)
+    return torch.from_numpy(memory).view(shape)
 
 
 def _unpin(address: int, reader: torch.device) -> None:

@@ -3,6 +3,7 @@
 #include "ptx.cuh"
 
 constexpr u32 ALL_LANES = 0xffffffffu;
+constexpr float LOG2E = 1.4426950408889634f;
 
 __host__ __device__ constexpr int ceil_div(int a, int b) { return (a + b - 1) / b; }
 
@@ -13,6 +14,7 @@ DEVICE void take_turn() {
 }
 
 DEVICE float infinity() { return __uint_as_float(0x7f800000u); }
+DEVICE float sigmoid(float x) { return fast_inverse(1.f + fast_exp2(x * -LOG2E)); }
 DEVICE float low_half(u32 pair) { return __uint_as_float(pair << 16); }
 DEVICE float high_half(u32 pair) { return __uint_as_float(pair & 0xffff0000u); }
 DEVICE float to_float(bf16 x) { return low_half(x.bits); }

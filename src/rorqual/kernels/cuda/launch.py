@@ -159,7 +159,11 @@ def _load(kernel: Kernel) -> Any:
     mode = _check(driver.cuThreadExchangeStreamCaptureMode(relaxed), kernel.name)
     try:
         module = _check(driver.cuModuleLoadData(cubin), kernel.name)
-        return _check(driver.cuModuleGetFunction(module, kernel.name.encode()), kernel.name)
+        function = _check(driver.cuModuleGetFunction(module, kernel.name.encode()), kernel.name)
+        # Kernels can share a multiprocessor only if they divide its L1 and shared memory in the same way.
+        carve_out = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT
+        _check(driver.cuFuncSetAttribute(function, carve_out, 100), kernel.name)
+        return function
     finally:
         _check(driver.cuThreadExchangeStreamCaptureMode(mode), kernel.name)
 

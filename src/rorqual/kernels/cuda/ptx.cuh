@@ -69,26 +69,11 @@ DEVICE float fast_exp2(float x) {
     return power;
 }
 
-// 16 bytes that are read once and that no running kernel writes: weights only.
-DEVICE uint4 load_streaming(const uint4* from) {
-    uint4 v;
-    asm volatile("ld.global.nc.L1::no_allocate.v4.u32 {%0, %1, %2, %3}, [%4];"
-                 : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w) : "l"(from));
-    return v;
-}
-
-// 8 bytes of weights.
-DEVICE uint2 load_streaming(const uint2* from) {
-    uint2 v;
-    asm volatile("ld.global.nc.L1::no_allocate.v2.u32 {%0, %1}, [%2];" : "=r"(v.x), "=r"(v.y) : "l"(from));
-    return v;
-}
-
-// 4 bytes of weights.
-DEVICE u32 load_streaming(const u32* from) {
-    u32 v;
-    asm volatile("ld.global.nc.L1::no_allocate.u32 %0, [%1];" : "=r"(v) : "l"(from));
-    return v;
+// 1 / x in one instruction, within 1 ulp; subnormals count as zero.
+DEVICE float fast_inverse(float x) {
+    float inverse;
+    asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(inverse) : "f"(x));
+    return inverse;
 }
 
 // Starts to bring a range into L2. The address and the size are multiples of 16.

@@ -3,12 +3,62 @@
 import torch
 
 from rorqual.config import Config
+from rorqual.kernels.cuda import supported
+from rorqual.kernels.cuda.attention import attend
+from rorqual.kernels.cuda.compressor import pool_groups
+from rorqual.kernels.cuda.engram import fetch_rows, gate_streams, hash_ngrams
+from rorqual.kernels.cuda.experts import experts
+from rorqual.kernels.cuda.indexer import index_scores
+from rorqual.kernels.cuda.linear import grouped_linear, linear
+from rorqual.kernels.cuda.locate import locate
+from rorqual.kernels.cuda.norm import norm
+from rorqual.kernels.cuda.rings import keep, look_back
+from rorqual.kernels.cuda.routing import route
+from rorqual.kernels.cuda.sampling import sample
+from rorqual.kernels.cuda.store import store
+from rorqual.kernels.cuda.streams import read_streams, write_streams
+from rorqual.kernels.cuda.topk import MAX_K, block_scores, top_k
 from rorqual.kernels.table import Kernels
 
 
 class TunedKernels(Kernels):
     tuned = True
 
+    linear = staticmethod(linear)
+    grouped_linear = staticmethod(grouped_linear)
+    norm = staticmethod(norm)
+    read_streams = staticmethod(read_streams)
+    write_streams = staticmethod(write_streams)
+    look_back = staticmethod(look_back)
+    keep = staticmethod(keep)
+    store = staticmethod(store)
+    pool_groups = staticmethod(pool_groups)
+    index_scores = staticmethod(index_scores)
+    top_k = staticmethod(top_k)
+    block_scores = staticmethod(block_scores)
+    locate = staticmethod(locate)
+    attend = staticmethod(attend)
+    route = staticmethod(route)
+    experts = staticmethod(experts)
+    hash_ngrams = staticmethod(hash_ngrams)
+    fetch_rows = staticmethod(fetch_rows)
+    gate_streams = staticmethod(gate_streams)
+    sample = staticmethod(sample)
+
 
 def why_not_tuned(config: Config, device: torch.device) -> str | None:
-    return "they are not written yet"
+    """What keeps a model from the tuned kernels, if anything does."""
+    if not supported(device):
+        return f"they need a Hopper GPU (H100 or H200), and this is {torch.cuda.get_device_name(device)}"
+    multiples = dict.fromkeys(("hidden_size", "moe_intermediate_size", "q_lora_rank"), 32)
+    multiples |= {"o_lora_rank": 16, "qk_rope_head_dim": 8, "dspark_markov_rank": 8}
+    for name, step in multiples.items():
+        if getattr(config, name) % step:
+            return f"they need {name} to be a multiple of {step}"
+    limits = {"hidden_size": 16384, "head_dim": 512, "index_head_dim": 256, "index_n_heads": 128, "hc_mult": 6}
+    limits |= {"n_routed_experts": 2048, "dspark_n_routed_experts": 2048}
+    limits |= {"index_topk": MAX_K, "candidate_topk_blocks": MAX_K}
+    for name, limit in limits.items():
+        if getattr(config, name) > limit:
+            return f"they need {name} to be at most {limit}"
+    return None

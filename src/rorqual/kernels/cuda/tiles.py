@@ -9,7 +9,7 @@ from rorqual.kernels.cuda import kernel
 TILE_ROWS = 16
 TILE_COLUMNS = 128
 BITS = {Storage.FP4: 4, Storage.FP8: 8, Storage.BF16: 16}
-TILE_BYTES = {Storage.FP4: 1024 + 64, Storage.FP8: 2048 + 32, Storage.BF16: 4096}
+TILE_BYTES = {4: 1024 + 64, 8: 2048 + 32, 16: 4096}
 LARGEST_SCALE_BYTE = 160
 """Scales are folded into bf16 exponents, which leaves room for 2^33."""
 
@@ -17,7 +17,7 @@ LARGEST_SCALE_BYTE = 160
 def tiled_shape(matrix: Matrix) -> tuple[int, int, int, int]:
     """[matrices, tile rows, tile columns, bytes]. A matrix that does not fill its last tiles is padded with zeros."""
     rows, columns = -(-matrix.rows // TILE_ROWS), -(-matrix.columns // TILE_COLUMNS)
-    return matrix.count or 1, rows, columns, TILE_BYTES[matrix.storage]
+    return matrix.count or 1, rows, columns, TILE_BYTES[BITS[matrix.storage]]
 
 
 def tile(matrix: Matrix, weight: Tensor, scale: Tensor | None, out: Tensor) -> None:

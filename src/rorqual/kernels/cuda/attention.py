@@ -1,0 +1,52 @@
+"""Tuned sparse attention, for prefill and decode alike."""
+
+import ctypes
+
+import torch
+from torch import Tensor
+
+from rorqual.kernels.attention import Entries
+from rorqual.kernels.cuda import kernel, multiprocessors
+from rorqual.kernels.cuda.records import RecordsArgument, argument
+
+MOST_SPLITS = 16
+
+
+class _Arguments(ctypes.Structure):
+    _fields_ = (
+        *((name, ctypes.c_void_p) for name in ("queries", "turns", "sink", "window_rows", "main_rows", "out", "logs")),
+        ("window", RecordsArgument),
+        ("main", RecordsArgument),
+        ("tokens", ctypes.c_int),
+        ("scale", ctypes.c_float),
+    )
+
+
+def attend(queries: Tensor, turns: Tensor, sink: Tensor, window: Entries, main: Entries | None) -> Tensor:
+    tokens, heads, width = queries.shape
+    counts = window.rows.shape[1], 0 if main is None else main.rows.shape[1]
+    processors, jobs = multiprocessors(queries.device), tokens * -(-heads // 64)
+    splits = choose_splits(sum(-(-count // 64) for count in counts), processors // jobs)
+    out = torch.empty_like(queries)
+    parts = out if splits == 1 else queries.new_empty(tokens, splits, heads, width)
+    logs = sink if splits == 1 else sink.new_empty(tokens, splits, heads)
+    tensors = queries, turns, sink, window.rows, (main or window).rows, parts, logs
+    assert all(tensor.is_contiguous() for tensor in tensors)
+    records = argument(window.records), argument((main or window).records)
+    arguments = _Arguments(*(tensor.data_ptr() for tensor in tensors), *records, tokens, width**-0.5)
+
+    sizes = {"HEADS": heads, "WIDTH": width, "ROTARY": 2 * turns.shape[1], "WINDOW": counts[0], "MAIN": counts[1]}
+    padded = 64 if width <= 64 else -(-width // 128) * 128
+    shared = 3 * 64 * padded * 2 + 2 * 5 * 128 * 16 + 128
+    kernel("attention", "attend", **sizes, SPLITS=splits)(
+        min(jobs * splits, processors), 384, arguments, out, shared=shared
+    )
+    if splits > 1:
+        kernel("attention", "join_splits", **sizes, SPLITS=splits)(-(-out.numel() // 1024), 128, arguments, out)
+    return out
+
+
+def choose_splits(tiles: int, room: int) -> int:
+    """The fewest splits that make the longest as short as it can be, with `room` blocks for each token."""
+    longest = -(-tiles // max(1, min(room, MOST_SPLITS)))
+    return -(-tiles // longest)

@@ -1,0 +1,107 @@
+// Products for a few tokens, where only the speed of reading the weights counts.
+//
+// A block takes ROW_WARPS rows of tiles, each shared among K_WARPS warps. A warp keeps DEPTH tiles on their way to its
+// own ring of buffers, and asks for the first ones while the kernel before is still running.
+// With experts, blockIdx.y is a pair, and its one token is the only column.
+#include "product.cuh"
+
+constexpr int THREADS = 32 * ROW_WARPS * K_WARPS, STEPS = ACROSS / K_WARPS, MATRICES = GATED ? 2 : 1;
+constexpr int GROUP_BLOCKS = ceil_div(GROUP_TILES, ROW_WARPS);
+constexpr int BUFFER_BYTES = MATRICES * TILE_BYTES, INPUTS_AT = THREADS / 32 * DEPTH * BUFFER_BYTES;
+constexpr int CHUNKS = ACROSS * TILE_COLUMNS / 8;
+constexpr int INPUT_WORDS = CHUNKS * 4 + 16;  // The padding puts neighbouring tokens on different banks.
+
+// Copies the inputs so that a lane finds its B fragments for 32 columns in 16 consecutive bytes.
+DEVICE void stage_inputs(const bf16* x, int stride, int tokens, u32* inputs) {
+    for (int token = 0; token < tokens; ++token) {
+        uint4 chunks[ceil_div(CHUNKS, THREADS)];
+#pragma unroll
+        for (int i = 0; i < ceil_div(CHUNKS, THREADS); ++i) {
+            const int chunk = i * THREADS + threadIdx.x;
+            chunks[i] = chunk < COLUMNS / 8 ? ((const uint4*)(x + (i64)token * stride))[chunk] : make_uint4(0, 0, 0, 0);
+        }
+#pragma unroll
+        for (int i = 0; i < ceil_div(CHUNKS, THREADS); ++i) {
+            const int chunk = i * THREADS + threadIdx.x;
+            u32* to = inputs + token * INPUT_WORDS + chunk / 4 * 16 + chunk % 4;
+            if (chunk < CHUNKS) to[0] = chunks[i].x, to[4] = chunks[i].y, to[8] = chunks[i].z, to[12] = chunks[i].w;
+        }
+    }
+}
+
+DEVICE void multiply_tile(const u8* tile, const uint4* b, float (&sums)[2][4]) {
+#pragma unroll
+    for (int step = 0; step < TILE_STEPS; ++step) {
+        const uint4 x = b[step / 2 * 4];
+        u32 a[4];
+        decode_step(step, load_piece(tile, step), load_scales(tile), a);
+        mma(sums[step % 2], a, step % 2 ? x.z : x.x, step % 2 ? x.w : x.y);
+    }
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS) gemv(const Product p, const int* chosen) {
+    static_assert(!ACTIVE || ALONGSIDE, "the chosen experts are read without waiting");
+    __shared__ u64 barriers[THREADS / 32][DEPTH];
+    u32* inputs = (u32*)(dynamic_shared() + INPUTS_AT);
+    const int lane = threadIdx.x % 32, part = threadIdx.x / 32 % K_WARPS, row = threadIdx.x / 32 / K_WARPS;
+    const int group = blockIdx.x / GROUP_BLOCKS, in_group = blockIdx.x % GROUP_BLOCKS * ROW_WARPS + row;
+    const int tile = group * GROUP_TILES + min(in_group, GROUP_TILES - 1);
+    const int pair = blockIdx.y, tokens = ACTIVE ? 1 : p.tokens, expert = ACTIVE ? chosen[pair] : 0;
+
+    const int warp = threadIdx.x / 32;
+    u8* buffers = dynamic_shared() + warp * DEPTH * BUFFER_BYTES;
+    const u8* weights = tile_row(p, expert, tile, lane) + part * STEPS * TILE_BYTES;
+    auto fetch = [&](int step) {
+        const u32 barrier = shared_address(&barriers[warp][step % DEPTH]);
+        if (lane >= MATRICES || step >= STEPS) return;
+        barrier_expect(barrier, TILE_BYTES);
+        copy_bulk(shared_address(buffers) + step % DEPTH * BUFFER_BYTES + lane * TILE_BYTES, weights + step * TILE_BYTES, TILE_BYTES, barrier);
+    };
+    if (lane < DEPTH) barrier_init(shared_address(&barriers[warp][lane]), MATRICES), fence_async();
+    __syncwarp();
+    for (int step = 0; step < DEPTH; ++step) fetch(step);
+
+    begin_product();
+    const float weight = GATED && ACTIVE ? p.pair_weights[pair] : 1.f;
+    stage_inputs(p.x + (i64)input_row(pair) * p.x_stride + group * COLUMNS, p.x_stride, tokens, inputs);
+    __syncthreads();
+
+    const uint4* b = (const uint4*)(inputs + min(lane / 4, tokens - 1) * INPUT_WORDS) + part * STEPS * 16 + lane % 4;
+    float sums[MATRICES][2][4] = {};  // Two chains each, so that an mma need not wait for the one before.
+#pragma unroll 1
+    for (int step = 0; step < STEPS; ++step) {
+        barrier_wait(shared_address(&barriers[warp][step % DEPTH]), step / DEPTH % 2);
+#pragma unroll
+        for (int m = 0; m < MATRICES; ++m) multiply_tile(buffers + step % DEPTH * BUFFER_BYTES + m * TILE_BYTES, b + step * 16, sums[m]);
+        __syncwarp();
+        fetch(step + DEPTH);
+    }
+
+    // The warps of a row meet in their own buffers, which are now free.
+#pragma unroll
+    for (int m = 0; m < MATRICES; ++m) {
+        const float(&even)[4] = sums[m][0], (&odd)[4] = sums[m][1];
+        ((float4*)buffers)[m * 32 + lane] = make_float4(even[0] + odd[0], even[1] + odd[1], even[2] + odd[2], even[3] + odd[3]);
+    }
+    __syncthreads();
+    if (part == 0 && in_group < GROUP_TILES) {
+        float total[MATRICES][4] = {};
+#pragma unroll
+        for (int m = 0; m < MATRICES; ++m)
+#pragma unroll
+            for (int k = 0; k < K_WARPS; ++k) {
+                const float4 sum = ((const float4*)(buffers + k * DEPTH * BUFFER_BYTES))[m * 32 + lane];
+                total[m][0] += sum.x, total[m][1] += sum.y, total[m][2] += sum.z, total[m][3] += sum.w;
+            }
+        float y[4];
+#pragma unroll
+        for (int i = 0; i < 4; ++i)
+            y[i] = GATED ? weight * swiglu(total[0][i], total[MATRICES - 1][i], p.limit)
+                         : total[0][i] * UNDO_WEIGHT_HEADROOM;
+#pragma unroll
+        for (int i = 0; i < 2; ++i)
+            if (const int token = lane % 4 * 2 + i; token < tokens)
+                put(p, output_row(pair) + token, tile * TILE_ROWS + lane / 4 * 2, y[i], y[i + 2]);
+    }
+    end_product();
+}

@@ -1,0 +1,61 @@
+// What the two product kernels share: which weights, inputs and outputs belong together, and the last arithmetic.
+//
+// COLUMNS       the width of an input
+// GROUPS        inputs side by side in a row of x, each with its own GROUP_TILES rows of tiles
+// FIRST_TILES   rows of tiles in the first matrix; the second one's follow
+// GATED         the two matrices are instead a SwiGLU's gate and up
+// ACTIVE        0, or the experts of a token. The matrices are then stacks, and a column of the product is a *pair*,
+//               token * ACTIVE + choice. Gated, a pair reads its token; otherwise it writes its term of that token.
+// WIDE          the output is fp32
+// ALONGSIDE     nothing here depends on the kernel just before, so both run at once
+#pragma once
+#include "tiles.cuh"
+
+struct Product {
+    const u8* first;
+    const u8* second;
+    const bf16* x;
+    void* out;
+    const float* pair_weights;
+    int x_stride;
+    int out_stride;
+    int tokens;
+    float limit;
+};
+
+constexpr int ACROSS = ceil_div(COLUMNS, TILE_COLUMNS);
+constexpr i64 TILE_ROW_BYTES = (i64)ACROSS * TILE_BYTES;
+constexpr int PER_TOKEN = ACTIVE ? ACTIVE : 1;
+
+// A row of tiles. `up` picks the matrix of a gated product.
+DEVICE const u8* tile_row(const Product& p, int expert, int tile, bool up) {
+    if (GATED) return (up ? p.second : p.first) + ((i64)expert * FIRST_TILES + tile) * TILE_ROW_BYTES;
+    if (tile >= FIRST_TILES) return p.second + (tile - FIRST_TILES) * TILE_ROW_BYTES;
+    return p.first + ((i64)expert * FIRST_TILES + tile) * TILE_ROW_BYTES;
+}
+
+DEVICE int input_row(int pair) { return GATED ? pair / PER_TOKEN : pair; }
+DEVICE int output_row(int pair) { return ACTIVE && !GATED ? pair + pair / PER_TOKEN : pair; }
+
+DEVICE void begin_product() {
+    if (!ALONGSIDE) wait_for_inputs();
+    start_next_kernel();
+}
+
+// The next kernel waits only for this one, which therefore must not end before its neighbour has.
+DEVICE void end_product() {
+    if (ALONGSIDE && blockIdx.x == gridDim.x - 1) wait_for_inputs();
+}
+
+DEVICE float swiglu(float gate, float up, float limit) {
+    gate = fminf(gate * UNDO_WEIGHT_HEADROOM, limit);
+    up = fminf(fmaxf(up * UNDO_WEIGHT_HEADROOM, -limit), limit);
+    return gate * sigmoid(gate) * up;
+}
+
+// Stores two neighbouring results.
+DEVICE void put(const Product& p, int row, int channel, float first, float second) {
+    const i64 at = (i64)row * p.out_stride + channel;
+    if (WIDE) *(float2*)((float*)p.out + at) = make_float2(first, second);
+    else *(u32*)((bf16*)p.out + at) = pack_bf16(first, second);
+}

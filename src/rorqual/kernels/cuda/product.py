@@ -1,0 +1,160 @@
+"""Launching a product with tiled weights: `gemv.cu` for a few tokens and `gemm.cu` for more. See `product.cuh`."""
+
+import ctypes
+import functools
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from rorqual.formats import Matrix
+from rorqual.kernels.cuda import kernel, multiprocessors, scratch
+from rorqual.kernels.cuda.tiles import BITS, TILE_BYTES, TILE_COLUMNS, tiled_shape
+
+FEW_TOKENS = 4
+"""Up to here, each block of `gemv` can afford its own copy of the inputs."""
+SHARED_BYTES = 227 * 1024
+IN_FLIGHT_BYTES = 88 * 1024
+"""The buffers of `gemv` on one multiprocessor. They leave room for the next kernel's."""
+
+
+class Shape(NamedTuple):
+    """The constants of `product.cuh`."""
+
+    BITS: int
+    COLUMNS: int
+    GROUPS: int
+    GROUP_TILES: int
+    FIRST_TILES: int
+    GATED: bool
+    ACTIVE: int
+    WIDE: bool
+    ALONGSIDE: bool
+
+    @property
+    def across(self) -> int:
+        return -(-self.COLUMNS // TILE_COLUMNS)
+
+
+class Routing(NamedTuple):
+    """Which expert each pair of token and choice goes to."""
+
+    chosen: Tensor
+    weights: Tensor
+    batch: int = 0
+    """If not zero, the pairs have been sorted into batches of this size."""
+    pairs: Tensor | None = None
+    batches: Tensor | None = None
+
+
+class _Product(ctypes.Structure):
+    _fields_ = (
+        *((name, ctypes.c_void_p) for name in ("first", "second", "x", "out", "pair_weights")),
+        *((name, ctypes.c_int) for name in ("x_stride", "out_stride", "tokens")),
+        ("limit", ctypes.c_float),
+    )
+
+
+class _Plan(ctypes.Structure):
+    _fields_ = (("pairs", ctypes.c_void_p), ("batches", ctypes.c_void_p))
+
+
+def multiply(
+    x: Tensor,
+    matrices: tuple[Matrix, ...],
+    out: Tensor,
+    *,
+    groups: int = 1,
+    limit: float | None = None,
+    routing: Routing | None = None,
+) -> None:
+    """Fill `out`, whose rows are padded to whole tiles. Given a `limit`, the two matrices are a SwiGLU's gate and up.
+
+    A product with `routing` runs alongside the kernel launched just before it, and must not depend on that one.
+    """
+    first, gated = matrices[0], limit is not None
+    assert (
+        x.dtype == torch.bfloat16 and x.stride(1) == 1 and x.stride(0) % 8 == 0 and x.shape[1] == groups * first.columns
+    )
+    tiles = [tiled_shape(matrix)[1] for matrix in matrices]
+    active = 0 if routing is None else routing.chosen.shape[1]
+    group_tiles, wide = tiles[0] if gated else sum(tiles) // groups, out.dtype == torch.float32
+    shape = Shape(BITS[first.storage], first.columns, groups, group_tiles, tiles[0], gated, active, wide, active > 0)
+    pointers = (first.tiles, matrices[-1].tiles, x, out, routing and routing.weights)
+    product = _Product(*map(_address, pointers), x.stride(0), out.stride(0), len(x), limit or math.inf)
+    if routing is None and len(x) <= FEW_TOKENS:
+        _gemv(shape, product, 1, len(x), x)
+    elif routing is None:
+        batch = batch_size(len(x))
+        _gemm(shape, product, _Plan(), batch, -(-len(x) // batch), x)
+    elif routing.batches is None:
+        _gemv(shape, product, routing.chosen.numel(), 1, routing.chosen)
+    else:
+        plan = _Plan(_address(routing.pairs), _address(routing.batches))
+        _gemm(shape, product, plan, routing.batch, len(routing.batches) - 1, x)
+
+
+def batch_size(columns: float) -> int:
+    """The width of wgmma for about this many columns."""
+    return next((size for size in (16, 32, 64) if columns <= size), 128)
+
+
+def _address(tensor: Tensor | None) -> int | None:
+    return None if tensor is None else tensor.data_ptr()
+
+
+def _gemv(shape: Shape, product: _Product, pairs: int, tokens: int, chosen: Tensor) -> None:
+    tuning = gemv_tuning(shape, multiprocessors(chosen.device))
+    blocks = shape.GROUPS * -(-shape.GROUP_TILES // tuning["ROW_WARPS"])
+    warps, inputs = tuning["ROW_WARPS"] * tuning["K_WARPS"], tokens * (shape.across * TILE_COLUMNS * 2 + 64)
+    threads, shared = 32 * warps, warps * tuning["DEPTH"] * (1 + shape.GATED) * TILE_BYTES[shape.BITS] + inputs
+    kernel("gemv", "gemv", **shape._asdict(), **tuning)((blocks, pairs), threads, product, chosen, shared=shared)
+
+
+@functools.cache
+def gemv_tuning(shape: Shape, processors: int) -> dict[str, int]:
+    """Share each row among enough warps to keep the memory busy, and the buffers among the warps."""
+    rows = shape.GROUPS * shape.GROUP_TILES * max(1, shape.ACTIVE)
+    divisors = [warps for warps in range(1, 11) if shape.across % warps == 0]
+    k_warps = next((warps for warps in divisors if rows * warps >= 12 * processors), divisors[-1])
+    fitting = processors * IN_FLIGHT_BYTES // (rows * k_warps * (1 + shape.GATED) * TILE_BYTES[shape.BITS])
+    depth = min(
+        shape.across // k_warps,
+        max(2, fitting),
+        IN_FLIGHT_BYTES // (max(4, k_warps) * (1 + shape.GATED) * TILE_BYTES[shape.BITS]),
+    )
+    return {"K_WARPS": k_warps, "ROW_WARPS": max(1, 4 // k_warps), "DEPTH": depth}
+
+
+def _gemm(shape: Shape, product: _Product, plan: _Plan, batch: int, batches: int, x: Tensor) -> None:
+    processors = multiprocessors(x.device)
+    tuning = gemm_tuning(shape, batch, batches, processors)
+    jobs = batches * _row_blocks(shape, tuning["TILES"]) * tuning["SPLITS"]
+    partials = x.new_empty(jobs * 128 * tuning["TILES"] * batch if tuning["SPLITS"] > 1 else 0, dtype=torch.float32)
+    shared = tuning["STAGES"] * _stage_bytes(shape, batch, tuning["TILES"])
+    launch = kernel("gemm", "gemm", **shape._asdict(), TOKENS=batch, **tuning)
+    blocks = min(jobs, processors * tuning["RESIDENT"])
+    launch(blocks, 384, product, plan, partials, scratch.tickets(x.device, "splits"), shared=shared)
+
+
+@functools.lru_cache(maxsize=4096)
+def gemm_tuning(shape: Shape, batch: int, batches: int, processors: int) -> dict[str, int]:
+    """Tall jobs if there are enough of them; otherwise short ones, and then split ones."""
+    tall = shape.GATED or (shape.BITS < 16 and batches * _row_blocks(shape, 2) >= processors * 0.9)
+    tiles = 2 if tall else 1
+    stage = _stage_bytes(shape, batch, tiles)
+    resident = 2 if batch * tiles <= 32 and 3 * stage <= SHARED_BYTES // 2 - 1024 else 1
+    stages = min(8, (SHARED_BYTES // resident - 1024) // stage)
+    room = 1 if shape.ACTIVE else processors // (batches * _row_blocks(shape, tiles))
+    splits = max(split for split in (1, 2, 3, 4, 6, 8) if split == 1 or split <= min(room, shape.across // 2))
+    return {"TILES": tiles, "STAGES": stages, "RESIDENT": resident, "SPLITS": splits, "BURST": 2}
+
+
+def _row_blocks(shape: Shape, tiles: int) -> int:
+    return shape.GROUPS * -(-shape.GROUP_TILES // (8 if shape.GATED else 8 * tiles))
+
+
+def _stage_bytes(shape: Shape, batch: int, tiles: int) -> int:
+    """Inputs, weights and two barriers."""
+    return batch * TILE_COLUMNS * 2 + 8 * tiles * TILE_BYTES[shape.BITS] + 16

@@ -1,0 +1,42 @@
+"""The tuned experts against their twin."""
+
+import pytest
+import torch
+
+from operands import BF16_STEP, error, matrices, normal
+from rorqual.formats import Storage
+from rorqual.kernels import experts as twin
+from rorqual.kernels.cuda import experts, launches
+from rorqual.kernels.cuda.product import FEW_TOKENS
+
+
+def swiglus(storage, width, inner, limit, device, count=None):
+    shapes = (inner, width), (inner, width), (width, inner)
+    forms = zip(*(matrices(storage, *shape, device, count) for shape in shapes), strict=True)
+    return [twin.SwiGLU(*form, limit) for form in forms]
+
+
+def check_experts(width, inner, count, active, limit, token_counts, device):
+    torch.manual_seed(0)
+    routed = swiglus(Storage.FP4, width, inner, limit, device, count)
+    shared = swiglus(Storage.FP8, width, inner, limit, device)
+    for tokens in token_counts:
+        x, scores = normal(tokens, width, device=device), torch.rand(tokens, count, device=device)
+        scores[:, -1], scores[:, 1] = 2, -1  # Everyone wants the last expert, and nobody the second.
+        chosen, weights = scores.topk(active).indices.int(), torch.rand(tokens, active, device=device) + 0.1
+        launches.clear()
+        got = experts.experts(x, chosen, weights, routed[1], shared[1])
+        assert launches == ({"gemv": 4} if tokens <= FEW_TOKENS else {"sort_pairs": 1, "gemm": 4})
+        # Two roundings, of the hidden layer and of the result, against none.
+        assert error(got, twin.experts(x.float(), chosen, weights, routed[0], shared[0])) < 2 * BF16_STEP, tokens
+        assert torch.equal(got, experts.experts(x, chosen, weights, routed[1], shared[1]))
+
+
+@pytest.mark.parametrize("limit", [0.5, 0.0])
+def test_experts_of_awkward_shapes_match(tuned_device, limit):
+    check_experts(288, 160, 7, 3, limit, [1, 4, 5, 45, 200], tuned_device)
+
+
+@pytest.mark.gpu
+def test_384_experts_of_the_released_shapes_match(hopper_device):
+    check_experts(5120, 2304, 384, 6, 1.0, [1, 4, 6, 64, 1000, 2000, 4200], hopper_device)

@@ -1,0 +1,84 @@
+"""The tuned dense products against their twins."""
+
+import pytest
+import torch
+
+from operands import BF16_STEP, error, matrices, normal
+from rorqual.formats import Storage
+from rorqual.kernels import linear as twin
+from rorqual.kernels.cuda import launches, linear, tiles
+from rorqual.kernels.cuda.product import FEW_TOKENS
+
+# Both sides multiply the same numbers exactly and add in fp32, in different orders; tensor cores truncate as they add.
+SUM_ERROR = 1e-4
+
+RELEASED = {
+    "wq_a and wkv": (Storage.FP8, (1280, 512), 5120),
+    "wq_b": (Storage.FP8, (32768,), 1280),
+    "wo_b": (Storage.FP8, (5120,), 8192),
+    "indexer wq_b": (Storage.FP8, (4096,), 1280),
+    "engram wkv": (Storage.FP8, (25600,), 6144),
+    "main_proj": (Storage.FP8, (5120,), 15360),
+    "compressor": (Storage.BF16, (512, 512), 5120),
+    "router": (Storage.BF16, (384,), 5120),
+    "weights_proj": (Storage.BF16, (32,), 5120),
+    "wk": (Storage.BF16, (128,), 512),
+    "head": (Storage.BF16, (129280,), 5120),
+}
+
+
+def check_linear(storage, rows, columns, token_counts, device, wide):
+    torch.manual_seed(0)
+    packed, tiled = zip(*(matrices(storage, count, columns, device) for count in rows), strict=True)
+    for tokens in token_counts:
+        x = normal(tokens, columns + 8, device=device)[:, :columns]
+        launches.clear()
+        got = linear.linear(x, *tiled, wide=wide)
+        assert launches == {"gemv" if tokens <= FEW_TOKENS else "gemm": 1}
+        assert got.dtype == (torch.float32 if wide else torch.bfloat16)
+        assert error(got, twin.linear(x, *packed, wide=True)) < (SUM_ERROR if wide else BF16_STEP), tokens
+
+
+@pytest.mark.parametrize(
+    ("storage", "rows", "columns", "wide"),
+    [
+        (Storage.FP8, (160, 72), 416, True),
+        (Storage.FP8, (1100,), 96, False),
+        (Storage.FP4, (70,), 1312, True),
+        (Storage.BF16, (13,), 48, True),
+    ],
+)
+def test_products_of_awkward_shapes_match(tuned_device, storage, rows, columns, wide):
+    check_linear(storage, rows, columns, [1, 3, 17, 300], tuned_device, wide)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", RELEASED)
+def test_released_products_match(hopper_device, name):
+    storage, rows, columns = RELEASED[name]
+    check_linear(storage, rows, columns, [1, 4, 6, 24, 64, 130, 2100], hopper_device, storage is Storage.BF16)
+
+
+@pytest.mark.parametrize(
+    ("groups", "rows", "columns"), [(3, 32, 192), pytest.param(8, 1024, 4096, marks=pytest.mark.gpu, id="released")]
+)
+def test_each_group_meets_its_own_rows(tuned_device, groups, rows, columns):
+    torch.manual_seed(0)
+    packed, tiled = matrices(Storage.FP8, groups * rows, columns, tuned_device)
+    for tokens in [1, 4, 64] + [2100] * (tuned_device.type == "cuda"):
+        x = normal(tokens, groups, columns, device=tuned_device)
+        launches.clear()
+        got = linear.grouped_linear(x, tiled)
+        assert launches.total() == 1
+        assert error(got, twin.grouped_linear(x.float(), packed)) < BF16_STEP, tokens
+
+
+@pytest.mark.parametrize("storage", [Storage.FP8, Storage.FP4])
+@pytest.mark.parametrize("exponent", [-60, 30])
+def test_every_code_is_decoded_exactly_at_extreme_scales(tuned_device, storage, exponent):
+    torch.manual_seed(0)
+    packed, tiled = matrices(storage, 32, 128, tuned_device)
+    packed.scale.fill_(127 + exponent)
+    tiles.tile(tiled, packed.weight, packed.scale, tiled.tiles[0])
+    identity = torch.eye(128, dtype=torch.bfloat16, device=tuned_device)
+    assert torch.equal(linear.linear(identity, tiled, wide=True).T, packed.values())
