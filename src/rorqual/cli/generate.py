@@ -22,9 +22,9 @@ def generate(
         str | None, typer.Argument(metavar="PROMPT", help="Without it or --file, standard input is read.")
     ] = None,
     *,
-    file: Annotated[str | None, flag("FILE", "A text file, or - for standard input. It goes before PROMPT.")] = None,
+    file: Annotated[str | None, flag("PATH", "A text file, or - for standard input. It goes before PROMPT.")] = None,
     image: Annotated[
-        list[str] | None, flag("FILE", "An image. Repeatable. Each replaces an <image> in the prompt, or goes first.")
+        list[str] | None, flag("PATH", "An image. Repeatable. Each replaces an <image> in the prompt, or goes first.")
     ] = None,
     raw: Annotated[bool, typer.Option("--raw", help="Continue the text as it is, without the chat format.")] = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object with ids and timings.")] = False,

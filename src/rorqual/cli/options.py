@@ -20,6 +20,7 @@ SYNTHETIC_MAX_TOKENS = 128
 
 
 def flag(metavar: str, text: str, *names: str) -> Any:
+    """The metavar must not spell the flag's own name: some versions of Typer would then name the flag in capitals."""
     return typer.Option(*names, metavar=metavar, help=text, show_default=False)
 
 
@@ -27,10 +28,10 @@ def flag(metavar: str, text: str, *names: str) -> Any:
 class EngineFlags:
     model: Annotated[
         str | None,
-        flag("MODEL", "A checkpoint directory, a Hugging Face id or synthetic:SPEC. Default: a tiny test model."),
+        flag("M", "A checkpoint directory, a Hugging Face id or synthetic:SPEC. Default: a tiny test model."),
     ] = None
     tokenizer: Annotated[str | None, flag("PATH", "A tokenizer.json, or its directory, to use instead.")] = None
-    device: Annotated[str | None, flag("DEVICE", "cpu, cuda or cuda:N. Default: a GPU if there is one.")] = None
+    device: Annotated[str | None, flag("NAME", "cpu, cuda or cuda:N. Default: a GPU if there is one.")] = None
     numerics: Annotated[str, flag("MODE", "fast (the default), or exact for fp32.")] = "fast"
     prefill: Annotated[
         str, flag("MODE", "replay (the default) runs the decoder on the prompt's last window; full is exact.")
