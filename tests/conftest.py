@@ -38,3 +38,12 @@ def hopper_device() -> torch.device:
 def tuned_device(request: pytest.FixtureRequest) -> torch.device:
     """A device on which the CUDA C++ kernels run: the CPU under the emulator, then a Hopper GPU."""
     return request.getfixturevalue("emulated_device" if request.param == "emulator" else "hopper_device")
+
+
+@pytest.fixture(params=["interpreter", pytest.param("gpu", marks=pytest.mark.gpu)])
+def fused_device(request: pytest.FixtureRequest) -> torch.device:
+    """A device on which the Triton kernels run: the CPU under Triton's interpreter, then a GPU."""
+    pytest.importorskip("triton")
+    if request.param == "interpreter" and torch.cuda.is_available():
+        pytest.skip("one process can't both interpret and compile Triton kernels")
+    return torch.device("cpu" if request.param == "interpreter" else "cuda")

@@ -199,7 +199,7 @@ def test_the_released_arithmetic_stays_near_its_logits_and_gives_the_sentence(ca
 def test_each_sublayer_in_the_released_arithmetic_gives_its_recorded_output():
     """A missing input quantiser gives at least 0.037 in attention, and a late routing weight 0.024 in the experts."""
     model, trace = golden_model(RELEASED), golden_values("released_trace")
-    step = Step.of(Unpacked(model.config, 1, len(TEXT), model.dtype, model.device), [Run(0, 0, len(TEXT))])
+    step = Step.of(Unpacked.of(model.config, 1, len(TEXT), model.dtype, model.device), [Run(0, 0, len(TEXT))])
     for index, layer in enumerate(model.layers):
         x = trace[f"layers.{index}.attn_in"]
         if layer.attn.role is Role.FULL:

@@ -52,7 +52,9 @@ def test_frequencies_are_the_golden_ones(compressed):
 @pytest.mark.parametrize("ratio", [0, 1, 2])
 def test_rotation_is_right_up_to_a_million_positions(ratio):
     positions, omega = [0, 5_000, 70_000, 1_048_575], golden_values("units")[FREQUENCIES[ratio > 0]].numpy()
-    step = Step.of(Unpacked(RELEASED, 4, 1, torch.float32, CPU), [Run(slot, p, 1) for slot, p in enumerate(positions)])
+    step = Step.of(
+        Unpacked.of(RELEASED, 4, 1, torch.float32, CPU), [Run(slot, p, 1) for slot, p in enumerate(positions)]
+    )
     x = torch.randn(4, 3, 512, generator=torch.Generator().manual_seed(0))
     turned = rotary.rotate(x, step.turns(ratio))
     expected = [reference.rotate(row.numpy(), reference.turns(p, omega)) for row, p in zip(x, positions, strict=True)]
@@ -65,7 +67,7 @@ def test_engram_rows_equal_the_released_example():
     example = json.loads((GOLDEN / "engram_released.json").read_text())["example"]
     ids, image = torch.tensor(example["input_ids"]), np.flatnonzero(example["is_image"])
     run = Run(0, 0, len(ids), image_spans=[range(image[0], image[-1] + 1)])
-    step = Step.of(Unpacked(RELEASED, 1, len(ids), torch.float32, CPU), [run])
+    step = Step.of(Unpacked.of(RELEASED, 1, len(ids), torch.float32, CPU), [run])
     rows = NgramHasher(RELEASED, golden_values("units")["engram.released.token_map"])(ids, step)
     assert torch.stack([rows[1], rows[14]], 1).tolist() == example["hash_ids"]
 

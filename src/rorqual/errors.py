@@ -19,3 +19,11 @@ class ContextLengthError(RequestError):
 
 class CapacityError(RorqualError):
     """The model or its cache does not fit in this machine's memory."""
+
+
+class DataError(RorqualError, ValueError):
+    """A file of training or evaluation data can't be used."""
+
+
+class TrainingError(RorqualError):
+    """A recipe or a run's directory can't be used, or a run can't go on."""

@@ -1,13 +1,14 @@
 """Everything that a pass through the model reads and writes besides its weights."""
 
 import abc
+import math
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from rorqual.config import Config, Role
-from rorqual.formats import Q4I, Q4M, Q8, FloatRecords, Records
+from rorqual.formats import Q4I, Q4M, Q8, FloatRecords, Quantiser, Records
 from rorqual.kernels.rings import Ring, Tokens
 from rorqual.kernels.table import Kernels
 
@@ -61,29 +62,58 @@ class Memory(abc.ABC):
         """End a step, given the tokens that each half of the model ran."""
 
 
-class Unpacked(Memory):
-    """The memory of one pass over whole sequences, in floats that gradients pass through. Nothing outlives it."""
+def group_tokens(config: Config) -> int:
+    """The shortest stretch of tokens that is a whole number of groups in every layer."""
+    return math.lcm(*(config.ratio(layer) for layer in full_layers(config)))
 
-    def __init__(self, config: Config, sequences: int, tokens: int, dtype: torch.dtype, device: torch.device) -> None:
-        """For `sequences` of `tokens` each. Each has one page."""
-        self.config, self.ops, self.rings = config, Kernels(), Rings.of(config, slots=0, spare=0)
-        self.page_tokens = tokens + max((config.ratio(layer) for layer in full_layers(config)), default=0)
-        self.page_table = torch.arange(sequences, dtype=torch.int32, device=device)[:, None]
-        self._like = torch.empty(0, dtype=dtype, device=device)
-        rows, width = sequences * tokens, config.head_dim
-        self.windows = [FloatRecords(Q8, self._like.new_zeros(rows, width)) for _ in range(config.num_hidden_layers)]
+
+class Unpacked(Memory):
+    """The memory of one pass over whole sequences, in floats that gradients pass through. Nothing outlives it.
+
+    A sequence's pages are consecutive, so entry j of slot s is row `page_table[s, 0] * per_page + j`.
+    """
+
+    def __init__(
+        self,
+        config: Config,
+        ops: Kernels,
+        page_table: Tensor,
+        page_tokens: int,
+        tokens: int,
+        dtype: torch.dtype,
+        *,
+        quantised: bool = True,
+    ) -> None:
+        """For a step of up to `tokens`, whose pages cover no more than that."""
+        self.config, self.ops, self.rings = config, ops, Rings.of(config, slots=0, spare=0)
+        self.page_table, self.page_tokens = page_table, page_tokens
+        self._dtype, self._quantised = dtype, quantised
+        wide = torch.promote_types(dtype, torch.float32)  # Many layers read an entry, and their gradients add up in it.
+        self.windows = [self.new_window(tokens) for _ in range(config.num_hidden_layers)]
         self.entries, self.keys, self.projections = {}, {}, {}
         for layer in full_layers(config):
-            entries = sequences * (self.page_tokens // config.ratio(layer))
-            self.entries[layer] = FloatRecords(Q4M, self._like.new_zeros(entries, width))
-            self.keys[layer] = self.index_queries(entries)
+            entries = tokens // config.ratio(layer)
+            self.entries[layer] = self._records(Q4M, entries, config.head_dim, wide)
+            self.keys[layer] = self._records(Q4I, entries, config.index_head_dim, wide)
             if config.ratio(layer) > 1:
-                wide = torch.promote_types(dtype, torch.float32)
-                self.projections[layer] = self._like.new_zeros(rows, 2 * width, dtype=wide)
-        self.history = self._like.new_zeros(rows, dtype=torch.int32)
+                self.projections[layer] = page_table.new_zeros(tokens, 2 * config.head_dim, dtype=wide)
+        self.history = page_table.new_zeros(tokens)
+
+    @classmethod
+    def of(cls, config: Config, sequences: int, tokens: int, dtype: torch.dtype, device: torch.device) -> "Unpacked":
+        """For the twins, and `sequences` of `tokens` each. Each has one page."""
+        page_tokens = tokens + -tokens % group_tokens(config)
+        page_table = torch.arange(sequences, dtype=torch.int32, device=device)[:, None]
+        return cls(config, Kernels(), page_table, page_tokens, sequences * page_tokens, dtype)
+
+    def new_window(self, rows: int) -> Records:
+        return self._records(Q8, rows, self.config.head_dim, self._dtype)
 
     def index_queries(self, rows: int) -> Records:
-        return FloatRecords(Q4I, self._like.new_zeros(rows, self.config.index_head_dim))
+        return self._records(Q4I, rows, self.config.index_head_dim, self._dtype)
 
     def keep(self, encoder: Tokens, decoder: Tokens) -> None:
         """No later step will look back."""
+
+    def _records(self, quantiser: Quantiser, rows: int, width: int, dtype: torch.dtype) -> Records:
+        return FloatRecords(quantiser if self._quantised else None, self.page_table.new_zeros(rows, width, dtype=dtype))

@@ -7,6 +7,7 @@ worked out on the device, once for all layers and without waiting for it, so a C
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Protocol
 
 import numpy as np
 import numpy.typing as npt
@@ -15,7 +16,9 @@ from torch import Tensor
 
 from rorqual.cache.memory import Memory
 from rorqual.config import Config
+from rorqual.formats import Matrix
 from rorqual.kernels import rotary
+from rorqual.kernels.attention import Entries
 from rorqual.kernels.indexer import Columns
 from rorqual.kernels.rings import Tokens
 
@@ -71,12 +74,26 @@ def describe(runs: Sequence[Run], padded_to: int = 0) -> npt.NDArray[np.int32]:
     return fields
 
 
+class Observer(Protocol):
+    """Is shown the choices that a pass makes. No gradient passes through a choice, so training needs to see them."""
+
+    def indexed(self, step: "Step", layer: int, queries: Tensor, head_weights: Tensor, columns: Columns) -> None:
+        """`step.selection` was chosen among `columns`. The `queries` [tokens, heads, width] are not yet rotated."""
+
+    def attended(self, step: "Step", layer: int, queries: Tensor, sink: Tensor, window: Entries, main: Entries) -> None:
+        """A layer with main entries ran `attend` on these."""
+
+    def routed(self, step: "Step", gate: Matrix, logits: Tensor, chosen: Tensor) -> None:
+        """A router ran `route`."""
+
+
 class Step:
     def __init__(self, memory: Memory, tokens: Tokens, longest: int, *, decoding: bool = False) -> None:
         """No sequence may be longer than `longest`. With `decoding`, every run is one token."""
         self.memory, self.ops, self.config = memory, memory.ops, memory.config
         self.tokens, self.longest, self.decoding = tokens, longest, decoding
-        self.tail: tuple[Tensor, Step] | None = None
+        self.observer: Observer | None = None
+        self.tail: tuple[Tensor | slice, Step] | None = None
         """If the decoder skips some tokens: the indices of the others, and their own step."""
         self.selection: Tensor | None = None
         """int32 [tokens, top-k]: the rows of main entries that the latest index source chose."""
@@ -128,6 +145,11 @@ class Step:
     def window_rows(self) -> Tensor:
         """int32 [tokens, window]"""
         return self.ops.look_back(self.memory.rings.window, self.tokens, self.config.sliding_window)
+
+    def rows_before_blocks(self, block: int) -> Tensor:
+        """int32 [blocks, window]: for runs of `block` tokens each, the window that ends just before each run."""
+        firsts = Tokens(*(field[::block].contiguous() for field in self.tokens))
+        return self.ops.look_back(self.memory.rings.window, firsts, self.config.sliding_window + 1)[:, :-1]
 
     def columns(self, ratio: int) -> Columns:
         """The entries that each token sees. An entry exists once its group's last token has, which already sees it."""

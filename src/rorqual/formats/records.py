@@ -56,13 +56,15 @@ class PackedRecords:
 class FloatRecords:
     """The same interface on a float tensor, with a straight-through gradient."""
 
-    quantiser: Quantiser
+    quantiser: Quantiser | None
+    """None before quantisation-aware training begins."""
     values: Tensor
-    """[rows, width]"""
+    """[rows, width]. No row is written twice."""
 
     def write(self, rows: Tensor, values: Tensor) -> None:
         wanted = rows >= 0
-        self.values[rows[wanted]] = self.quantiser(values[wanted]).to(self.values.dtype)
+        values = values[wanted] if self.quantiser is None else self.quantiser(values[wanted])
+        self.values[rows[wanted]] = values.to(self.values.dtype)
 
     def read(self, rows: Tensor) -> Tensor:
         return torch.nn.functional.embedding(rows.clamp(min=0), self.values).masked_fill(rows[..., None] < 0, 0)

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from rorqual.formats import Records
+from rorqual.formats.floats import widen
 
 TWIN_TILE_VALUES = 1 << 26
 
@@ -67,6 +68,14 @@ def index_scores(queries: Records, head_weights: Tensor, keys: Records, columns:
             dots = q[run] @ k.squeeze(0).mT
             scores[run, first : first + len(column)] = (alpha[run, :, None] * dots.relu()).sum(1)
     return scores
+
+
+def selected_scores(queries: Records, head_weights: Tensor, keys: Records, rows: Tensor) -> Tensor:
+    """The scores of only the keys in `rows`, int32 [tokens, n], in fp32 and with gradients. Row -1 scores 0."""
+    (tokens, heads), alpha = head_weights.shape, widen(head_weights)
+    q = queries.read(torch.arange(tokens * heads, device=rows.device)).to(alpha.dtype).unflatten(0, (tokens, heads))
+    dots = q @ keys.read(rows).to(q.dtype).mT
+    return (alpha[:, :, None] * dots.relu()).sum(1) * (q.shape[-1] * heads) ** -0.5
 
 
 def _key_sharers(columns: Columns, key_width: int) -> list[slice]:

@@ -1,10 +1,11 @@
 """The set of operations that a model is handed."""
 
-from rorqual.kernels.attention import attend
+from rorqual.kernels.attention import attend, attention_mass
 from rorqual.kernels.compressor import pool_groups
+from rorqual.kernels.cross_entropy import cross_entropy
 from rorqual.kernels.engram import fetch_rows, gate_streams, hash_ngrams
 from rorqual.kernels.experts import experts
-from rorqual.kernels.indexer import index_scores, locate
+from rorqual.kernels.indexer import index_scores, locate, selected_scores
 from rorqual.kernels.linear import grouped_linear, linear
 from rorqual.kernels.norm import norm
 from rorqual.kernels.rings import keep, look_back
@@ -41,3 +42,14 @@ class Kernels:
     fetch_rows = staticmethod(fetch_rows)
     gate_streams = staticmethod(gate_streams)
     sample = staticmethod(sample)
+
+
+class TrainingKernels(Kernels):
+    """The twins, with the operations that only the losses need. `triton.table.FusedKernels` overrides the slow ones."""
+
+    fused = False
+    """Whether neither pass ever waits for the device, so that a CUDA graph can hold both."""
+
+    attention_mass = staticmethod(attention_mass)
+    selected_scores = staticmethod(selected_scores)
+    cross_entropy = staticmethod(cross_entropy)

@@ -68,5 +68,7 @@ class Attention(nn.Module):
             assert step.selection is not None
             main = Entries(memory.entries[config.kv_source(self.layer)], step.selection)
         heads = ops.linear(latent, self.wq_b).view(len(x), config.num_attention_heads, config.head_dim)
+        if step.observer is not None and main is not None:
+            step.observer.attended(step, self.layer, heads, self.attn_sink, window, main)
         heads = ops.attend(heads, step.turns(self.ratio), self.attn_sink, window, main)
         return ops.linear(ops.grouped_linear(heads.view(len(x), config.o_groups, -1), self.wo_a), self.wo_b)

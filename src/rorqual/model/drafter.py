@@ -14,7 +14,6 @@ from rorqual.cache.step import Step
 from rorqual.config import Config
 from rorqual.formats import Matrix, Storage
 from rorqual.formats.floats import widen
-from rorqual.kernels.rings import Tokens
 from rorqual.model.layer import Layer
 from rorqual.model.norm import Gain
 from rorqual.model.streams import Streams
@@ -112,6 +111,4 @@ class Drafter(nn.Module):
 
 def _block_rows(step: Step, block: int) -> Tensor:
     """Every slot of a block sees the window before the block, and all of the block's slots, with no causal mask."""
-    anchors = Tokens(*(field[::block].contiguous() for field in step.tokens))
-    context = step.ops.look_back(step.memory.rings.window, anchors, step.config.sliding_window + 1)[:, :-1]
-    return torch.cat((context, step.fresh_rows.view(-1, block)), 1).repeat_interleave(block, 0)
+    return torch.cat((step.rows_before_blocks(block), step.fresh_rows.view(-1, block)), 1).repeat_interleave(block, 0)

@@ -51,4 +51,6 @@ class MixtureOfExperts(nn.Module):
         chosen, weights = ops.route(
             logits, biases, step.tokens.is_image, self.active, step.config.routed_scaling_factor
         )
+        if step.observer is not None:
+            step.observer.routed(step, self.gate, logits, chosen)
         return ops.experts(x, chosen, weights, self.experts.swiglu, self.shared_experts.swiglu)

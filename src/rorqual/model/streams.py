@@ -48,7 +48,7 @@ class Streams:
         """What the next read would normalise."""
         return collapse(self.values, self._weights)
 
-    def narrow(self, tokens: Tensor) -> None:
+    def narrow(self, tokens: Tensor | slice) -> None:
         """Go on with these tokens only."""
         self._values = self.values[tokens]
         self._weights = self._weights[tokens]

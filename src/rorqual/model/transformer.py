@@ -55,7 +55,9 @@ class Transformer(nn.Module):
         config, encoder = self.config, step
         embeddings = self.embed_tokens(token_ids)
         if image_embeddings is not None:
-            embeddings = embeddings.masked_scatter(step.tokens.is_image[:, None] != 0, image_embeddings)
+            row = (step.tokens.is_image.cumsum(0) - 1).clamp(min=0)
+            pictured = nn.functional.embedding(row, image_embeddings)
+            embeddings = torch.where(step.tokens.is_image[:, None] != 0, pictured, embeddings)
         streams = Streams(embeddings, step)
         engram_rows = {} if self.hasher is None else self.hasher(token_ids, step)
         drafter = self.mtp if len(step.memory.windows) > config.num_hidden_layers else None
@@ -95,11 +97,15 @@ class Transformer(nn.Module):
         return self.embed.forward(token_ids).to(self.dtype)
 
     def embed_image(self, image: Image) -> Tensor:
-        """The embeddings [span, width] of an image's span: a start, rows of cells that end in a newline, and an end."""
-        cells = self.aligner(self.vision(image.patches.to(self.device, self.dtype), image.grid))
+        """The embeddings [span, width] of an image's span."""
+        return self.embed_patches(image.patches[None].to(self.device), image.grid)[0]
+
+    def embed_patches(self, patches: Tensor, grid: tuple[int, int]) -> Tensor:
+        """[images, patches, pixels] to [images, span, width]: a start, rows of cells that end in a newline, an end."""
+        cells = self.aligner(self.vision(patches.to(self.dtype), grid))
         start, newline, end = (mark.to(self.dtype) for mark in (self.image_start, self.image_newline, self.image_end))
-        rows = torch.cat((cells, newline.expand(len(cells), 1, -1)), 1)
-        return torch.cat((start[None], rows.flatten(0, 1), end[None]))
+        rows = torch.cat((cells, newline.expand(*cells.shape[:2], 1, -1)), 2).flatten(1, 2)
+        return torch.cat((start.expand(len(rows), 1, -1), rows, end.expand(len(rows), 1, -1)), 1)
 
     def draft(self, anchors: Tensor, step: Step, choose: Callable[[Tensor], Tensor] | None = None) -> Draft:
         """Propose the tokens after `anchors` [sequences], each chosen but not yet run. Nothing is remembered.
@@ -128,7 +134,7 @@ class Transformer(nn.Module):
     def _memory(self, batch: int, length: int) -> Memory:
         """A memory for one pass. The tuned kernels read only packed entries, and have no backward pass."""
         if not self.ops.tuned:
-            return Unpacked(self.config, batch, length, self.dtype, self.device)
+            return Unpacked.of(self.config, batch, length, self.dtype, self.device)
         layout = Layout(self.config, slots=batch, pages=0, context_tokens=length, step_tokens=batch * length)
         pages = layout.pages_for(length)
         cache = PagedCache(dataclasses.replace(layout, pages=batch * pages), self.ops, self.dtype, self.device)

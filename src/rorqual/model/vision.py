@@ -1,6 +1,6 @@
 """The vision transformer, and the aligner that turns its patches into the language model's embeddings.
 
-Nothing here is quantised or cached, so it is plain PyTorch on every device. Each image is encoded on its own.
+Nothing here is quantised or cached, so it is plain PyTorch on every device. No image sees another.
 """
 
 import torch
@@ -36,10 +36,10 @@ class PatchAttention(nn.Module):
         self.wo = Linear(config.hidden_size, config.hidden_size)
 
     def forward(self, x: Tensor, angles: Tensor) -> Tensor:
-        """Every patch attends to every patch. `angles` is [patches, head width / 2]."""
-        q, k, v = self.wqkv(x).view(1, len(x), 3, self.heads, -1).permute(2, 0, 3, 1, 4)
+        """Every patch of `x` [images, patches, width] attends to its image. `angles` is [patches, head width / 2]."""
+        q, k, v = self.wqkv(x).unflatten(-1, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)
         heads = functional.scaled_dot_product_attention(_rotate(q, angles), _rotate(k, angles), v)
-        return self.wo.forward(heads[0].transpose(0, 1).flatten(1))
+        return self.wo.forward(heads.transpose(1, 2).flatten(2))
 
 
 def _rotate(x: Tensor, angles: Tensor) -> Tensor:
@@ -79,15 +79,15 @@ class VisionTransformer(nn.Module):
         self.norm = Gain(config.hidden_size)
 
     def forward(self, patches: Tensor, grid: tuple[int, int]) -> Tensor:
-        """[rows * columns, pixels] to [rows, columns, width]."""
+        """[images, rows * columns, pixels] to [images, rows, columns, width]."""
         head = self.config.hidden_size // self.config.num_attention_heads
         omega = 1 / self.config.rope_theta ** (4 * torch.arange(head // 4, dtype=torch.float32) / head)
         row_and_column = torch.cartesian_prod(torch.arange(grid[0]), torch.arange(grid[1]))
-        angles = (row_and_column[:, :, None] * omega).flatten(1).to(patches.device)
+        angles = (row_and_column[:, :, None] * omega).flatten(1).to(patches.device, non_blocking=True)
         x = self.patch_embed.proj(patches)
         for block in self.blocks:
             x = block(x, angles)
-        return norm(x, self.norm.weight, EPS).unflatten(0, grid)
+        return norm(x, self.norm.weight, EPS).unflatten(1, grid)
 
 
 class Aligner(nn.Module):
@@ -98,8 +98,8 @@ class Aligner(nn.Module):
         self.w2 = Linear(width, width)
 
     def forward(self, patches: Tensor) -> Tensor:
-        """[rows, columns, vision width] to one embedding for each square cell of patches: [rows, columns, width]."""
+        """[images, rows, columns, vision width] to the same with one embedding for each square cell of patches."""
         cell = self.cell
-        padded = functional.pad(patches, (0, 0, 0, -patches.shape[1] % cell, 0, -patches.shape[0] % cell))
-        cells = padded.unfold(0, cell, cell).unfold(1, cell, cell).flatten(2)  # Channel, then row, then column.
+        padded = functional.pad(patches, (0, 0, 0, -patches.shape[2] % cell, 0, -patches.shape[1] % cell))
+        cells = padded.unfold(1, cell, cell).unfold(2, cell, cell).flatten(3)  # Channel, then row, then column.
         return self.w2.forward(functional.gelu(self.w1(cells)))

@@ -1,0 +1,109 @@
+"""Rows of documents as the tensors of one pass. Their shapes depend only on the number and length of the rows."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import numpy.typing as npt
+import torch
+from torch import Tensor
+
+from rorqual.cache.memory import group_tokens
+from rorqual.config import Config
+from rorqual.kernels.rings import Tokens
+from rorqual.model.images import Image
+from rorqual.train.documents import Document, Row
+from rorqual.train.switches import Switches
+
+
+@dataclass(frozen=True)
+class Batch:
+    """The rows laid end to end. A document is a run, and its slot is the number of the page on which it starts."""
+
+    rows: int
+    page_tokens: int
+    images: tuple[Image, ...]
+    ids: Tensor
+    """int64 [tokens]"""
+    fields: Tensor
+    """int32 [6, tokens]: `Tokens`, with the decoder's floor."""
+    targets: Tensor
+    """int64 [tokens]: the next token."""
+    weights: Tensor
+    """fp32 [tokens]: how much the loss on each target counts."""
+    anchors: Tensor
+    """int64 [blocks]: the tokens at which the drafter's blocks start, or -1."""
+
+    @classmethod
+    def of(
+        cls,
+        rows: Sequence[Row],
+        length: int,
+        config: Config,
+        switches: Switches,
+        random: np.random.Generator,
+        page_tokens: int | None = None,
+    ) -> "Batch":
+        """Rows of `length` tokens, on the CPU. Documents start at multiples of `page_tokens`, a number of groups."""
+        page_tokens = page_tokens or group_tokens(config)
+        assert length % page_tokens == 0
+        size = len(rows) * length
+        ids, weights = np.full(size + 1, config.pad_token_id, np.int64), np.zeros(size, np.float32)
+        fields = np.zeros((len(Tokens._fields), size), np.int32)
+        position, slot, before, after, floor, is_image = fields
+        position[:] = -1
+        counting, images = np.arange(length, dtype=np.int32), []
+        for number, row in enumerate(rows):
+            first = number * length
+            for document in row:
+                stop = first + len(document)
+                assert first < stop <= (number + 1) * length
+                ids[first:stop], weights[first : stop - 1] = document.tokens, document.scored[1:] * document.weight
+                position[first:stop], slot[first:stop] = counting[: len(document)], first // page_tokens
+                after[first:stop] = counting[: len(document)][::-1]
+                for start, image in document.images:
+                    is_image[first + start : first + start + image.span_length] = 1
+                    images.append(image)
+                if switches.replay and random.random() < switches.replay:
+                    prompt_end = _choose_prompt_end(document, random)
+                    if (cut := prompt_end - config.sliding_window) > 0:
+                        # The tokens before the cut run as they would in a full prefill, so they keep their loss.
+                        floor[first + cut : stop], weights[first + cut : first + prompt_end - 1] = cut, 0
+                first = stop + -stop % page_tokens
+        np.maximum(position, 0, out=before)
+        anchors = _choose_anchors(weights, position, len(rows) * switches.draft_anchors, random)
+        arrays = ids[:-1], fields, ids[1:], weights, anchors
+        return cls(len(rows), page_tokens, tuple(images), *map(torch.from_numpy, arrays))
+
+    @property
+    def length(self) -> int:
+        return len(self.ids) // self.rows
+
+    @property
+    def tensors(self) -> tuple[Tensor, ...]:
+        return self.ids, self.fields, self.targets, self.weights, self.anchors
+
+    def to(self, device: torch.device) -> "Batch":
+        return Batch(self.rows, self.page_tokens, self.images, *(upload(tensor, device) for tensor in self.tensors))
+
+
+def upload(tensor: Tensor, device: torch.device) -> Tensor:
+    """Copy to the device without waiting for the work that is queued there."""
+    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)
+
+
+def _choose_prompt_end(document: Document, random: np.random.Generator) -> int:
+    """Where one of a conversation's answers starts. A text that is scored throughout may be cut anywhere."""
+    (answers,) = np.nonzero(document.scored[2:] & ~document.scored[1:-1])
+    return int(random.choice(answers)) + 2 if len(answers) else int(random.integers(len(document))) + 1
+
+
+def _choose_anchors(
+    weights: npt.NDArray[np.float32], position: npt.NDArray[np.int32], count: int, random: np.random.Generator
+) -> npt.NDArray[np.int64]:
+    anchors = np.full(count, -1, np.int64)
+    if count:
+        (scored,) = np.nonzero((weights > 0) & (position > 0))
+        chosen = np.sort(random.choice(scored, min(count, len(scored)), replace=False))
+        anchors[: len(chosen)] = chosen
+    return anchors
