@@ -1,5 +1,6 @@
 """Fixtures and markers for all tests."""
 
+import os
 from collections.abc import Iterator
 
 import pytest
@@ -7,6 +8,9 @@ import torch
 
 import emulator
 from rorqual.kernels import cuda
+
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"  # Triton reads this as each kernel is defined.
 
 
 def pytest_configure(config: pytest.Config) -> None:
