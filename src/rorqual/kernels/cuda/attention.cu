@@ -59,7 +59,8 @@ DEVICE int2 find_rows(const Arguments& a, int token, int tile) {
     return make_int2(at < count ? rows[at] : -1, at + 8 < count ? rows[at + 8] : -1);
 }
 
-// The loads start before the buffer is free. An absent entry becomes zeros, since its share of zero would not hide a NaN.
+// The loads start before the buffer is free. An absent entry becomes zeros, since its share of zero would not hide a
+// NaN.
 template <bool FP4> DEVICE void decode_tile(const Records& records, int2 rows, Shared& shared, const Ring& ring) {
     constexpr int CHANNELS = FP4 ? 32 : 16, GROUP = FP4 ? 16 : 32, LOADS = ceil_div(PADDED / CHANNELS, 4);
     const int warp = threadIdx.x % 128 / 32, quarter = threadIdx.x % 32 / 8;
@@ -78,11 +79,13 @@ template <bool FP4> DEVICE void decode_tile(const Records& records, int2 rows, S
             scales[e][i] = !inside ? 0 : FP4 ? ((const u16*)own_scales)[i * 4] : own_scales[i * 2];
         }
     }
-    const u32 present = (__ballot_sync(ALL_LANES, rows.x >= 0) & 0xff) | (__ballot_sync(ALL_LANES, rows.y >= 0) & 0xff00);
+    const u32 present =
+        (__ballot_sync(ALL_LANES, rows.x >= 0) & 0xff) | (__ballot_sync(ALL_LANES, rows.y >= 0) & 0xff00);
     ring.wait_until_emptied();
     if (threadIdx.x % 32 == 0) ((u16*)&shared.present[ring.stage])[warp] = present;
     // Addresses are written as a few bases plus constants; otherwise the compiler keeps each in a register.
-    const u32 first = ring.stage * sizeof(shared.entries[0]) + swizzled<64>(warp * 16 + threadIdx.x % 8, quarter * CHANNELS / 8);
+    const u32 first =
+        ring.stage * sizeof(shared.entries[0]) + swizzled<64>(warp * 16 + threadIdx.x % 8, quarter * CHANNELS / 8);
 #pragma unroll
     for (int e = 0; e < 2; ++e)
 #pragma unroll
@@ -94,7 +97,9 @@ template <bool FP4> DEVICE void decode_tile(const Records& records, int2 rows, S
             for (int j = 0; j < CHANNELS / 8; ++j) {
                 uint4 chunk;
                 if constexpr (FP4) chunk = decode_fp4(words[j], j < 2 ? both_low(scale) : both_high(scale));
-                else decode_fp8(words[2 * j], scale, chunk.x, chunk.y), decode_fp8(words[2 * j + 1], scale, chunk.z, chunk.w);
+                else
+                    decode_fp8(words[2 * j], scale, chunk.x, chunk.y),
+                        decode_fp8(words[2 * j + 1], scale, chunk.z, chunk.w);
                 *(uint4*)((u8*)shared.entries + (first ^ j * 16) + swizzled<64>(e * 8, i * CHANNELS / 2)) = chunk;
             }
         }
@@ -164,17 +169,20 @@ DEVICE void finish_queries(const Arguments& a, const Job& job, Shared& shared) {
 }
 
 // A thread has two heads, eight apart, and a quarter of their columns.
-DEVICE int own_head(const Job& job, int i) { return job.head + threadIdx.x % 128 / 32 * 16 + threadIdx.x % 32 / 4 + i * 8; }
+DEVICE int own_head(const Job& job, int i) {
+    return job.head + threadIdx.x % 128 / 32 * 16 + threadIdx.x % 32 / 4 + i * 8;
+}
 
 // Scores a tile and moves the softmax on. `shares` are A fragments; `keep` is the factor for all earlier sums.
-DEVICE void score_tile(const Shared& shared, int stage, float scale, float (&peak)[2], float (&total)[2], float (&keep)[2],
-                       u32 (&shares)[4][4]) {
+DEVICE void score_tile(const Shared& shared, int stage, float scale, float (&peak)[2], float (&total)[2],
+                       float (&keep)[2], u32 (&shares)[4][4]) {
     const u64 queries = matrix_descriptor(shared_address(shared.queries));
     const u64 entries = matrix_descriptor(shared_address(shared.entries[stage]));
     float logits[32];
     wgmma_fence();
 #pragma unroll
-    for (int s = 0; s < WIDTH / 16; ++s) wgmma<64>(logits, queries + descriptor_step<64>(s), entries + descriptor_step<64>(s), s > 0);
+    for (int s = 0; s < WIDTH / 16; ++s)
+        wgmma<64>(logits, queries + descriptor_step<64>(s), entries + descriptor_step<64>(s), s > 0);
     wgmma_commit();
     const u64 present = shared.present[stage];
     wgmma_wait<0>();
@@ -192,7 +200,8 @@ DEVICE void score_tile(const Shared& shared, int stage, float scale, float (&pea
         best = fmaxf(peak[h], lane_max<4>(best) * scale);
 #pragma unroll
         for (int j = 0; j < 8; ++j) {
-            const float u = fast_exp2(logits[4 * j + 2 * h] * scale - best), v = fast_exp2(logits[4 * j + 2 * h + 1] * scale - best);
+            const float u = fast_exp2(logits[4 * j + 2 * h] * scale - best),
+                        v = fast_exp2(logits[4 * j + 2 * h + 1] * scale - best);
             sum += u + v;
             shares[j / 2][j % 2 * 2 + h] = pack_bf16(u, v);
         }
@@ -201,8 +210,8 @@ DEVICE void score_tile(const Shared& shared, int stage, float scale, float (&pea
 }
 
 // Adds a tile's entries, from channel `left` on, and hands their buffer back.
-DEVICE void sum_tile(const Shared& shared, const Ring& ring, int left, bool first, const float (&keep)[2], u32 (&shares)[4][4],
-                     float (&sums)[HALF / 2]) {
+DEVICE void sum_tile(const Shared& shared, const Ring& ring, int left, bool first, const float (&keep)[2],
+                     u32 (&shares)[4][4], float (&sums)[HALF / 2]) {
     if (!first && __any_sync(ALL_LANES, keep[0] != 1.f || keep[1] != 1.f)) {
 #pragma unroll
         for (int i = 0; i < HALF / 2; ++i) sums[i] *= keep[i / 2 % 2];
@@ -221,7 +230,8 @@ DEVICE void sum_tile(const Shared& shared, const Ring& ring, int left, bool firs
     if (threadIdx.x % 32 == 0) barrier_arrive(ring.emptied());
 }
 
-template <int LEFT> DEVICE void store_heads(const Arguments& a, const Job& job, const float (&total)[2], const float (&sums)[HALF / 2]) {
+template <int LEFT>
+DEVICE void store_heads(const Arguments& a, const Job& job, const float (&total)[2], const float (&sums)[HALF / 2]) {
     const int t = threadIdx.x % 4;
     auto rotated = [](int j) { return SPLITS == 1 && LEFT + j * 8 >= PLAIN && LEFT + j * 8 < WIDTH; };
     float2 turns[HALF / 8];
@@ -244,7 +254,8 @@ template <int LEFT> DEVICE void store_heads(const Arguments& a, const Job& job, 
             // Neighbours swap a pair, so that four lanes write a whole 32-byte sector.
             const u32 other = __shfl_xor_sync(ALL_LANES, t % 2 ? pairs[0] : pairs[1], 1);
             if (HEADS % 64 == 0 || own_head(job, h) < HEADS)
-                *(uint2*)(out + LEFT + (j + t % 2) * 8 + t / 2 * 4) = t % 2 ? make_uint2(other, pairs[1]) : make_uint2(pairs[0], other);
+                *(uint2*)(out + LEFT + (j + t % 2) * 8 + t / 2 * 4) =
+                    t % 2 ? make_uint2(other, pairs[1]) : make_uint2(pairs[0], other);
         }
     }
 }
@@ -267,7 +278,8 @@ DEVICE void lead(const Arguments& a, Shared& shared, Ring ring, int jobs) {
             score_tile(shared, ring.stage, a.scale * (LOG2E * UNDO_HEADROOM), peak, total, keep, shares);
 #pragma unroll
             for (int s = 0; s < 4; ++s)
-                shared.shares[ring.stage][s][threadIdx.x] = make_uint4(shares[s][0], shares[s][1], shares[s][2], shares[s][3]);
+                shared.shares[ring.stage][s][threadIdx.x] =
+                    make_uint4(shares[s][0], shares[s][1], shares[s][2], shares[s][3]);
             shared.totals[ring.stage][threadIdx.x] = make_float4(keep[0], keep[1], total[0], total[1]);
             barrier_arrive(shared_address(&shared.shares_ready[ring.stage]));
             sum_tile(shared, ring, 0, tile == job.first_tile, keep, shares, sums);
@@ -311,7 +323,8 @@ DEVICE void follow(const Arguments& a, Shared& shared, Ring ring, int jobs) {
     }
 }
 
-extern "C" __global__ void __launch_bounds__(384, 1) attend(const Arguments a, const bf16* /* tells the launcher the device */) {
+extern "C" __global__ void __launch_bounds__(384, 1)
+    attend(const Arguments a, const bf16* /* tells the launcher the device */) {
     Shared& shared = *(Shared*)dynamic_shared();
     const Ring ring{shared_address(shared.ring)};
     if (threadIdx.x == 0) {
@@ -346,7 +359,8 @@ extern "C" __global__ void join_splits(const Arguments a, bf16* out) {
     uint4 parts[SPLITS];
     float2 turns[4];
 #pragma unroll
-    for (int k = 0; k < 4; ++k) turns[k] = channel >= PLAIN ? find_turn(a, token, channel + 2 * k) : make_float2(1.f, 0.f);
+    for (int k = 0; k < 4; ++k)
+        turns[k] = channel >= PLAIN ? find_turn(a, token, channel + 2 * k) : make_float2(1.f, 0.f);
 #pragma unroll
     for (int split = 0; split < SPLITS; ++split) {
         const i64 row = ((i64)token * SPLITS + split) * HEADS + head;

@@ -1,9 +1,9 @@
 // Products for many tokens, on wgmma.
 //
-// A block takes jobs in turn, each TOKENS columns by 8 * TILES rows of tiles. One warp copies tiles into a ring of STAGES
-// buffers and two gather the inputs beside them. Two warpgroups decode the tiles in registers and multiply; while one
-// decodes, the other has the tensor cores. If there are too few jobs to fill the GPU, SPLITS jobs share each row, and
-// the last to finish adds up their sums in a fixed order.
+// A block takes jobs in turn, each TOKENS columns by 8 * TILES rows of tiles. One warp copies tiles into a ring of
+// STAGES buffers and two gather the inputs beside them. Two warpgroups decode the tiles in registers and multiply;
+// while one decodes, the other has the tensor cores. If there are too few jobs to fill the GPU, SPLITS jobs share each
+// row, and the last to finish adds up their sums in a fixed order.
 #include "pipeline.cuh"
 #include "product.cuh"
 
@@ -62,7 +62,8 @@ DEVICE void gather_inputs(const Job& job, const Product& p, const Plan& plan, u3
     const uint4* x = (const uint4*)(p.x + job.group * COLUMNS) + job.first_step * 16 + chunk;
     u32 offsets[TOKENS / 8];  // In chunks, which reaches 64 GiB.
 #pragma unroll
-    for (int i = 0; i < TOKENS / 8; ++i) offsets[i] = (u32)input_row(find_pair(job, column + 8 * i, plan)) * (p.x_stride / 8);
+    for (int i = 0; i < TOKENS / 8; ++i)
+        offsets[i] = (u32)input_row(find_pair(job, column + 8 * i, plan)) * (p.x_stride / 8);
     for (int step = job.first_step; step < job.last_step; ++step, ring.advance()) {
         ring.wait_until_emptied();
         const u32 to = shared + ring.stage * INPUT_BYTES + swizzled<TOKENS>(column, chunk);
@@ -73,7 +74,8 @@ DEVICE void gather_inputs(const Job& job, const Product& p, const Plan& plan, u3
 #pragma unroll
             for (int half = 0; half < 2; ++half) {
                 const bool inside = COLUMNS % TILE_COLUMNS == 0 || step * 16 + half * 8 + chunk < COLUMNS / 8;
-                copy_async(to + swizzled<TOKENS>(8 * i, 8 * half), inside ? from + half * 8 : (const uint4*)p.x, inside);
+                copy_async(to + swizzled<TOKENS>(8 * i, 8 * half), inside ? from + half * 8 : (const uint4*)p.x,
+                           inside);
             }
             offsets[i] += 16;
         }
@@ -108,7 +110,8 @@ DEVICE void multiply(const Job& job, u8* shared, Ring& ring, float (&sums)[TILES
             for (int s = first; s < first + BURST; ++s)
 #pragma unroll
                 for (int t = 0; t < TILES; ++t)
-                    wgmma<TOKENS>(sums[t], a[s - first][t], inputs + descriptor_step<TOKENS>(s), s > 0 || step > job.first_step);
+                    wgmma<TOKENS>(sums[t], a[s - first][t], inputs + descriptor_step<TOKENS>(s),
+                                  s > 0 || step > job.first_step);
             wgmma_commit();
             wgmma_wait<1>();
             if (first == 0 && step > job.first_step && lane == 0) barrier_arrive(used);
@@ -162,7 +165,8 @@ DEVICE void store_results(const Job& job, const Product& p, const float (&sums)[
 #pragma unroll
         for (int t = 0; t < WARP_TILES; ++t) {
             auto result = [&](int j) {
-                return GATED ? weight * swiglu(sums[0][j], sums[TILES - 1][j], p.limit) : sums[t][j] * UNDO_WEIGHT_HEADROOM;
+                return GATED ? weight * swiglu(sums[0][j], sums[TILES - 1][j], p.limit)
+                             : sums[t][j] * UNDO_WEIGHT_HEADROOM;
             };
             float pair[2] = {result(at), result(at + 2)};
             pin(pair);  // Out of the branch, neighbouring columns' arithmetic overlaps.

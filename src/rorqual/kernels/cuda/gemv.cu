@@ -55,7 +55,8 @@ extern "C" __global__ void __launch_bounds__(THREADS) gemv(const Product p, cons
         const u32 barrier = shared_address(&barriers[warp][step % DEPTH]);
         if (lane >= MATRICES || step >= STEPS) return;
         barrier_expect(barrier, TILE_BYTES);
-        copy_bulk(shared_address(buffers) + step % DEPTH * BUFFER_BYTES + lane * TILE_BYTES, weights + step * TILE_BYTES, TILE_BYTES, barrier);
+        copy_bulk(shared_address(buffers) + step % DEPTH * BUFFER_BYTES + lane * TILE_BYTES,
+                  weights + step * TILE_BYTES, TILE_BYTES, barrier);
     };
     if (lane < DEPTH) barrier_init(shared_address(&barriers[warp][lane]), MATRICES), fence_async();
     __syncwarp();
@@ -72,7 +73,8 @@ extern "C" __global__ void __launch_bounds__(THREADS) gemv(const Product p, cons
     for (int step = 0; step < STEPS; ++step) {
         barrier_wait(shared_address(&barriers[warp][step % DEPTH]), step / DEPTH % 2);
 #pragma unroll
-        for (int m = 0; m < MATRICES; ++m) multiply_tile(buffers + step % DEPTH * BUFFER_BYTES + m * TILE_BYTES, b + step * 16, sums[m]);
+        for (int m = 0; m < MATRICES; ++m)
+            multiply_tile(buffers + step % DEPTH * BUFFER_BYTES + m * TILE_BYTES, b + step * 16, sums[m]);
         __syncwarp();
         fetch(step + DEPTH);
     }
@@ -81,7 +83,8 @@ extern "C" __global__ void __launch_bounds__(THREADS) gemv(const Product p, cons
 #pragma unroll
     for (int m = 0; m < MATRICES; ++m) {
         const float(&even)[4] = sums[m][0], (&odd)[4] = sums[m][1];
-        ((float4*)buffers)[m * 32 + lane] = make_float4(even[0] + odd[0], even[1] + odd[1], even[2] + odd[2], even[3] + odd[3]);
+        ((float4*)buffers)[m * 32 + lane] =
+            make_float4(even[0] + odd[0], even[1] + odd[1], even[2] + odd[2], even[3] + odd[3]);
     }
     __syncthreads();
     if (part == 0 && in_group < GROUP_TILES) {

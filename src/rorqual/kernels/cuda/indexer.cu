@@ -1,8 +1,9 @@
 // Index scores straight from packed keys, for HEADS heads of WIDTH channels.
 //
-// Keys are the A operand of a wgmma, decoded in registers 64 at a time. The B operand is the heads of PASS_TOKENS tokens,
-// and PASSES of those use each decoded key. A block has that many tokens, and every gridDim.y-th tile of their keys, so
-// its time follows the count and not the width. If POOLED, columns go through the token's blocks of BLOCK entries.
+// Keys are the A operand of a wgmma, decoded in registers 64 at a time. The B operand is the heads of PASS_TOKENS
+// tokens, and PASSES of those use each decoded key. A block has that many tokens, and every gridDim.y-th tile of their
+// keys, so its time follows the count and not the width. If POOLED, columns go through the token's blocks of BLOCK
+// entries.
 #include "decode.cuh"
 #include "pipeline.cuh"
 #include "records.cuh"
@@ -25,7 +26,9 @@ struct Quarter {
     u32 words[WORDS];
     u32 scales[SCALES];
 
-    DEVICE uint4 decode(int word) const { return decode_fp4(words[word], scale_pair(scales[word % SCALES], FP4_SHORTFALL)); }
+    DEVICE uint4 decode(int word) const {
+        return decode_fp4(words[word], scale_pair(scales[word % SCALES], FP4_SHORTFALL));
+    }
 };
 
 DEVICE Quarter load_quarter(const u8* codes, const u8* scales) {
@@ -44,20 +47,23 @@ DEVICE Quarter load_quarter(const u8* codes, const u8* scales) {
 }
 
 // Expands the queries of `count` tokens, with their channels in the order in which the lanes hold a key's.
-DEVICE void stage_queries(const Records& queries, const bf16* head_weights, int stride, float scale, int first, int count,
-                          u8* shared, float* alpha) {
+DEVICE void stage_queries(const Records& queries, const bf16* head_weights, int stride, float scale, int first,
+                          int count, u8* shared, float* alpha) {
 #pragma unroll 4
     for (int row = threadIdx.x / 4; row < ROWS; row += 32) {
         const int token = first + min(row / PADDED_HEADS, count - 1), head = row % PADDED_HEADS;
         const i64 at = (i64)token * HEADS + min(head, HEADS - 1);
-        const Quarter quarter = load_quarter(queries.codes + at * queries.code_stride, queries.scales + at * queries.scale_stride);
-        if (threadIdx.x % 4 == 0) alpha[row] = head < HEADS ? to_float(head_weights[(i64)token * stride + head]) * scale : 0.f;
+        const Quarter quarter =
+            load_quarter(queries.codes + at * queries.code_stride, queries.scales + at * queries.scale_stride);
+        if (threadIdx.x % 4 == 0)
+            alpha[row] = head < HEADS ? to_float(head_weights[(i64)token * stride + head]) * scale : 0.f;
 #pragma unroll
         for (int word = 0; word < WORDS; ++word) {
             const uint4 chunk = quarter.decode(word);
             const u32 pairs[4] = {chunk.x, chunk.y, chunk.z, chunk.w};
 #pragma unroll
-            for (int i = 0; i < 4; ++i) ((u32*)(shared + swizzled<ROWS>(row, word * 4 + i)))[threadIdx.x % 4] = pairs[i];
+            for (int i = 0; i < 4; ++i)
+                ((u32*)(shared + swizzled<ROWS>(row, word * 4 + i)))[threadIdx.x % 4] = pairs[i];
         }
     }
 }
@@ -71,9 +77,11 @@ DEVICE int4 find_keys(const Columns& columns, const int* pages, int token, int t
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
         entry[i] = min(first_column(tile) + i, visible - 1);
-        if (POOLED) entry[i] = columns.pool[(i64)token * columns.pool_stride + entry[i] / BLOCK] * BLOCK + entry[i] % BLOCK;
+        if (POOLED)
+            entry[i] = columns.pool[(i64)token * columns.pool_stride + entry[i] / BLOCK] * BLOCK + entry[i] % BLOCK;
     }
-    return make_int4(pages[(u32)entry[0] / PER_PAGE], (u32)entry[0] % PER_PAGE, pages[(u32)entry[1] / PER_PAGE], (u32)entry[1] % PER_PAGE);
+    return make_int4(pages[(u32)entry[0] / PER_PAGE], (u32)entry[0] % PER_PAGE, pages[(u32)entry[1] / PER_PAGE],
+                     (u32)entry[1] % PER_PAGE);
 }
 
 DEVICE Quarter load_key(const Records& keys, int page, int place) {
@@ -110,7 +118,8 @@ DEVICE u32 score_pass(const u32 (&a)[2 * WORDS][4], u64 queries, const float* al
 #pragma unroll
         for (int i = 0; i < 2; ++i) {
             const float even = sums[2 * i][key], odd = sums[2 * i + 1][key];
-            halves[i] = 2 * i < PASS_TOKENS ? (t % 2 ? odd : even) + __shfl_xor_sync(ALL_LANES, t % 2 ? even : odd, 1) : 0.f;
+            halves[i] =
+                2 * i < PASS_TOKENS ? (t % 2 ? odd : even) + __shfl_xor_sync(ALL_LANES, t % 2 ? even : odd, 1) : 0.f;
         }
         scores[key] = (t / 2 ? halves[1] : halves[0]) + __shfl_xor_sync(ALL_LANES, t / 2 ? halves[0] : halves[1], 2);
     }
@@ -138,7 +147,8 @@ extern "C" __global__ void __launch_bounds__(128)
         Quarter even = load_key(keys, places.x, places.y), odd = load_key(keys, places.z, places.w);
         places = find_keys(columns, pages, first, blockIdx.y + jump, visible);
         __syncthreads();
-        stage_queries(queries, head_weights, weights_stride, scale * UNDO_HEADROOM * UNDO_HEADROOM, first, count, shared, alpha);
+        stage_queries(queries, head_weights, weights_stride, scale * UNDO_HEADROOM * UNDO_HEADROOM, first, count,
+                      shared, alpha);
         fence_async();
         __syncthreads();
 
@@ -157,7 +167,8 @@ extern "C" __global__ void __launch_bounds__(128)
 #pragma unroll
             for (int pass = 0; pass < PASSES; ++pass) {
                 if (pass * PASS_TOKENS >= count) break;
-                const u32 pair = score_pass(a, matrix_descriptor(shared_address(shared) + pass * N * 128), alpha + pass * N);
+                const u32 pair =
+                    score_pass(a, matrix_descriptor(shared_address(shared) + pass * N * 128), alpha + pass * N);
                 const int token = pass * PASS_TOKENS + threadIdx.x % 4;
                 if (threadIdx.x % 4 < PASS_TOKENS && token < count && first_column(tile) < visible)
                     *(u32*)(scores + (i64)(first + token) * scores_stride + first_column(tile)) = pair;

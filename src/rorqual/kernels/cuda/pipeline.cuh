@@ -27,6 +27,7 @@ template <int DEPTH> struct Pipeline {
 
     // By one thread, before a fence_async and a __syncthreads.
     DEVICE void init(int fillers, int users) const {
-        for (int i = 0; i < DEPTH; ++i) barrier_init(barriers + i * 16, fillers), barrier_init(barriers + i * 16 + 8, users);
+        for (int i = 0; i < DEPTH; ++i)
+            barrier_init(barriers + i * 16, fillers), barrier_init(barriers + i * 16 + 8, users);
     }
 };

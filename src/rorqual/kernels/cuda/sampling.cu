@@ -130,7 +130,8 @@ DEVICE float normalise(const Row& row, Best& best) {
 
 // The highest score such that the tokens at or above it reach a target. `amount(score)` is what a token contributes,
 // and `target(total)` is from 1 to the total of all tokens, which must fit in 32 bits.
-template <class Amount, class Target> DEVICE float threshold(const Row& row, u32* counts, Amount amount, Target target) {
+template <class Amount, class Target>
+DEVICE float threshold(const Row& row, u32* counts, Amount amount, Target target) {
     __shared__ u32 bins[BINS], found[2];
     const int lane = threadIdx.x % 32, warp = threadIdx.x / 32;
     u32 prefix = 0, settled = 0, wanted = 0;

@@ -85,8 +85,9 @@ extern "C" __global__ void __launch_bounds__(WARPS * 32)
 #pragma unroll
         for (int i = 0; i < 4; ++i) {
             const int token = top + g + i % 2 * 8, at = channel + i / 2 * 32;
-            next[i / 2][i % 2] = token < count && at < JOINED ? *(const uint4*)(streams + (i64)(first + token) * JOINED + at)
-                                                              : make_uint4(0, 0, 0, 0);
+            next[i / 2][i % 2] = token < count && at < JOINED
+                                     ? *(const uint4*)(streams + (i64)(first + token) * JOINED + at)
+                                     : make_uint4(0, 0, 0, 0);
         }
     };
     load(0);

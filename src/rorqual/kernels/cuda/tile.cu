@@ -1,4 +1,5 @@
-// Rearranges a matrix from the checkpoint's order into tiles. A block makes one row of tiles, a warp one tile at a time.
+// Rearranges a matrix from the checkpoint's order into tiles. A block makes one row of tiles, a warp one tile at a
+// time.
 #include "tiles.cuh"
 
 extern "C" __global__ void tile(const u8* weight, const u8* scale, u8* tiles, int rows, int columns) {
@@ -36,7 +37,8 @@ extern "C" __global__ void tile(const u8* weight, const u8* scale, u8* tiles, in
         }
 #pragma unroll
         for (int i = 0; i < PIECES; ++i)
-            ((uint4*)out)[i * 32 + lane] = make_uint4(words[4 * i], words[4 * i + 1], words[4 * i + 2], words[4 * i + 3]);
+            ((uint4*)out)[i * 32 + lane] =
+                make_uint4(words[4 * i], words[4 * i + 1], words[4 * i + 2], words[4 * i + 3]);
 
         const int group = column * 4 + lane % 2 * 2;
         if (BITS == 4 && lane % 4 < 2)
