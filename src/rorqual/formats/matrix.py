@@ -9,6 +9,7 @@ from rorqual.formats import floats
 from rorqual.formats.quantisers import Q4I, Q8
 
 SCALE_BLOCK = 32
+_FP32_EXPONENT = 0x7F800000
 
 
 class Storage(enum.Enum):
@@ -72,3 +73,45 @@ def dequantise(storage: Storage, codes: Tensor, scale: Tensor) -> Tensor:
     rows, columns = codes.shape[-2:]
     scales = floats.decode_e8m0(scale).repeat_interleave(SCALE_BLOCK, -1).repeat_interleave(SCALE_BLOCK, -2)
     return floats.decode_e4m3(codes) * scales[..., :rows, :columns]
+
+
+def quantise(storage: Storage, values: Tensor) -> tuple[Tensor, Tensor]:
+    """The `.weight` and `.scale` bytes nearest to `values` [..., rows, columns].
+
+    A scale is the smallest power of two that holds its block. Quantising a result again may lower a scale, but it
+    changes no value.
+    """
+    blocks, scale = _blocks_and_scale(storage, values)
+    scaled = _unblocked(blocks / floats.decode_e8m0(scale), values)
+    encode = floats.encode_e2m1 if storage is Storage.FP4 else floats.encode_e4m3
+    return encode(scaled).contiguous(), scale[..., 0, :, 0]
+
+
+def stored_values(storage: Storage, values: Tensor) -> Tensor:
+    """What a checkpoint would hold of `values` [..., rows, columns], as floats.
+
+    It equals `dequantise` after `quantise`, in a third of the passes over memory, since training does it every step.
+    """
+    if storage is Storage.BF16:
+        return values.bfloat16()
+    blocks, scale = _blocks_and_scale(storage, values)
+    mantissa_bits, smallest_normal = (1, 1.0) if storage is Storage.FP4 else (3, 2.0**-6)
+    power = (blocks.view(torch.int32) & _FP32_EXPONENT).view(torch.float32)
+    power.clamp_(min=floats.decode_e8m0(scale) * smallest_normal)
+    # The last bit of this sum is worth one step of the format, so the addition itself rounds, with ties to even.
+    shift = 1.5 * 2 ** (23 - mantissa_bits)
+    return _unblocked(blocks.add(power, alpha=shift).sub_(power, alpha=shift).copysign_(blocks), values)
+
+
+def _blocks_and_scale(storage: Storage, values: Tensor) -> tuple[Tensor, Tensor]:
+    """fp32 [..., blocks down, rows of a block, blocks across, 32], and scale bytes that broadcast to that."""
+    assert storage is not Storage.BF16
+    height = SCALE_BLOCK if storage is Storage.FP8 else 1
+    padding = 0, -values.shape[-1] % SCALE_BLOCK, 0, -values.shape[-2] % height
+    padded = nn.functional.pad(values, padding) if any(padding) else values
+    blocks = padded.float().unflatten(-2, (-1, height)).unflatten(-1, (-1, SCALE_BLOCK))
+    return blocks, (Q4I if storage is Storage.FP4 else Q8).encode_scale(blocks.abs().amax((-3, -1), keepdim=True))
+
+
+def _unblocked(blocks: Tensor, like: Tensor) -> Tensor:
+    return blocks.flatten(-2).flatten(-3, -2)[..., : like.shape[-2], : like.shape[-1]]

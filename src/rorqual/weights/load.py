@@ -1,7 +1,7 @@
 """From a source of tensors to a model: each tensor streams to its place, in the form that its kernels read.
 
 Weights stay packed. On the tuned path their bits are rearranged into tiles as they enter the GPU. The one exception is
-a small model on the twins, which is expanded to floats: that is quicker to run, and it is the form that trains.
+a model that is expanded to floats: that is the form that trains, and a small model on the twins runs quicker in it.
 """
 
 import math
@@ -53,6 +53,8 @@ class Loader:
     numerics: Numerics
     drafter: bool = True
     """Whether to load the drafter, if there is one."""
+    floats: bool = False
+    """Whether to expand the model whatever its size."""
 
     def footprint(self) -> tuple[int, int]:
         """The bytes that the weights will take on the device, and besides those in host memory. It needs no weights."""
@@ -101,7 +103,10 @@ class Loader:
         }
 
     def _expands(self, specs: dict[str, TensorSpec]) -> bool:
-        return not self.numerics.ops.tuned and _expanded_bytes(specs, self.numerics.dtype) <= EXPAND_BYTES
+        if self.numerics.ops.tuned:
+            assert not self.floats, "the tuned kernels read only tiles"
+            return False
+        return self.floats or _expanded_bytes(specs, self.numerics.dtype) <= EXPAND_BYTES
 
     def _fill_plain(self, owner: nn.Module, attribute: str, spec: TensorSpec, expand: bool, advance: Advance) -> None:
         value = self.source.read(spec.name, self.device)
@@ -131,16 +136,18 @@ class Loader:
                 tiles.tile(matrix, weight, scale, out)
             matrix.set_tiled(tiled)
             return
+        if expand:
+            values = torch.empty(matrix.weight.shape, dtype=self.numerics.dtype, device=self.device)
+            for out, (weight, scale) in zip(values.view(-1, matrix.rows, matrix.columns), parts, strict=True):
+                _expand(matrix.storage, weight, scale, out)
+            matrix.weight = nn.Parameter(values)
+            return
         weights, scales = zip(*parts, strict=True)
         weight = torch.stack(weights) if matrix.count else weights[0]
         if matrix.storage is Storage.BF16:
-            matrix.weight = nn.Parameter(weight.to(self.numerics.dtype) if expand else weight, requires_grad=expand)
-            return
-        scale = torch.stack(scales) if matrix.count else scales[0]
-        if expand:
-            matrix.weight = nn.Parameter(dequantise(matrix.storage, weight, scale).to(self.numerics.dtype))
+            matrix.weight = nn.Parameter(weight, requires_grad=False)
         else:
-            matrix.set_packed(weight, scale)
+            matrix.set_packed(weight, torch.stack(scales) if matrix.count else scales[0])
 
     def _read_table(self, spec: TensorSpec, largest_scale: Tensor, advance: Advance) -> Tensor:
         """An Engram table stays in host memory, from where a GPU reads the few rows that each token needs."""
@@ -153,6 +160,16 @@ class Loader:
                 largest_scale.clamp_(min=int(rows.max()))
             advance(rows.nbytes)
         return table
+
+
+def _expand(storage: Storage, weight: Tensor, scale: Tensor | None, out: Tensor) -> None:
+    """Write one matrix's values into `out`. A table goes in pieces, because dequantising it makes fp32 copies."""
+    if scale is None:
+        out.copy_(weight)
+        return
+    piece = max(1, TABLE_PIECE_BYTES // (4 * out.shape[1])) if storage is Storage.FP8_ROW else len(out)
+    for rows, codes, scales in zip(out.split(piece), weight.split(piece), scale.split(piece), strict=True):
+        rows.copy_(dequantise(storage, codes, scales))
 
 
 def _by_parameter(specs: dict[str, TensorSpec]) -> dict[str, list[TensorSpec]]:

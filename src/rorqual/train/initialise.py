@@ -1,0 +1,197 @@
+"""Models that can train: new ones, and checkpoints expanded to floats.
+
+DeepSeek does not say how V4.1 was initialised. The mHC paper gives its scale factors; the rest is our choice.
+"""
+
+import hashlib
+import logging
+import math
+from collections.abc import Mapping
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from rorqual.config import Config
+from rorqual.errors import ModelError
+from rorqual.kernels.table import TrainingKernels
+from rorqual.model import ngrams
+from rorqual.model.transformer import Transformer
+from rorqual.train.groups import Group, Grouping, Optimizer, Tables
+from rorqual.train.optimizers import AdamW
+from rorqual.weights.load import Loader
+from rorqual.weights.numerics import Numerics
+from rorqual.weights.placement import require_memory
+from rorqual.weights.schema import is_drafter_tensor, is_vision_tensor, tensor_specs
+from rorqual.weights.source import Source
+from rorqual.weights.tokenizer import read_tokenizer
+
+log = logging.getLogger(__name__)
+
+PORTABLE_PARAMETERS = 1 << 28
+"""Up to this size a model's random values are drawn on the CPU, so that they are the same for every device."""
+LARGEST_GAIN = 0.5
+"""No new linear map multiplies its input's RMS by more. At width 7168 that gives V3's standard deviation of 0.006."""
+CONNECTION_SCALE = 0.01
+KEPT_SHARE = 0.95
+"""Of a stream, by a new mixing matrix. Nearer to 1, the matrix would get next to no gradient."""
+
+
+def training_numerics(device: torch.device) -> Numerics:
+    if device.type == "cpu":
+        return Numerics(torch.float32, TrainingKernels())
+    slow = "Training with the plain PyTorch kernels, which are much slower than the fused ones: %s."
+    if torch.cuda.get_device_capability(device)[0] < 8:
+        log.warning(slow, f"{torch.cuda.get_device_name(device)} has no bf16 tensor cores")
+        return Numerics(torch.float32, TrainingKernels())
+    try:
+        from rorqual.kernels.triton.table import FusedKernels
+    except ModuleNotFoundError as error:
+        if error.name != "triton":
+            raise
+        log.warning(slow, "Triton is not installed")
+        return Numerics(torch.bfloat16, TrainingKernels())
+    return Numerics(torch.bfloat16, FusedKernels())
+
+
+def new_model(
+    config: Config, tokenizer_path: Path | None, numerics: Numerics, device: torch.device, seed: int
+) -> Transformer:
+    """Each tensor depends on the seed and its name, so adding a drafter or vision leaves the others as they were."""
+    classes = None
+    if config.engram_layer_ids:
+        if tokenizer_path is None:
+            raise ModelError("A model with Engram needs a tokenizer, whose tokens it sorts into classes.")
+        classes = ngrams.token_classes(read_tokenizer(tokenizer_path, config), config).to(device)
+    require_memory("The new model", device, count_parameters(config)[0] * numerics.dtype.itemsize, 0)
+    return _build(config, classes, numerics, device, seed, {})
+
+
+def load_trainable(
+    source: Source, numerics: Numerics, device: torch.device, seed: int, config: Config | None = None
+) -> Transformer:
+    """A checkpoint of any size as float working weights. The caller closes the source.
+
+    A `config` may add a drafter or vision, which the seed initialises, drop either, or change what alters no shape.
+    """
+    if config is not None:
+        _check_fits(config, source)
+    model = Loader(source, device, numerics, floats=True).load()
+    if config is None:
+        return model
+    classes = None if model.hasher is None else model.hasher.classes
+    return _build(config, classes, numerics, device, seed, model.state_dict())
+
+
+def count_parameters(config: Config) -> tuple[int, int]:
+    """All of them, and those that the backbone and its indexers read for one token of text."""
+    model = _without_weights(config)
+    groups, total, active = Grouping().of(model), 0, 0
+    for name, parameter in model.named_parameters():
+        total += parameter.numel()
+        if groups[name].part not in ("backbone", "indexers"):
+            continue
+        if name.endswith("embed.weight"):
+            active += parameter.shape[1] * (config.engram_columns if ".engram." in name else 1)
+        elif ".experts." in name:
+            active += parameter.shape[1:].numel() * config.num_experts_per_tok
+        else:
+            active += parameter.numel()
+    return total, active
+
+
+def training_bytes(
+    config: Config, dtype: torch.dtype, *, optimizer: Optimizer = "recipe", tables: Tables = "sinkhorn"
+) -> int:
+    """Of the working weights and their gradients, and the fp32 masters, gradients and state. Activations are extra."""
+    model = _without_weights(config)
+    groups, total = Grouping(optimizer=optimizer, tables=tables).of(model), 0
+    for name, parameter in model.named_parameters():
+        fp32_copies = 4 if isinstance(groups[name].rule, AdamW) else 3
+        total += parameter.numel() * (2 * _working_dtype(groups[name], dtype).itemsize + 4 * fp32_copies)
+    return total
+
+
+def _without_weights(config: Config) -> Transformer:
+    with torch.device("meta"):
+        return Transformer(config, None, torch.float32, TrainingKernels())
+
+
+def _working_dtype(group: Group, activations: torch.dtype) -> torch.dtype:
+    return activations if group.storage is not None else torch.promote_types(activations, torch.float32)
+
+
+def _build(
+    config: Config,
+    classes: Tensor | None,
+    numerics: Numerics,
+    device: torch.device,
+    seed: int,
+    given: Mapping[str, Tensor],
+) -> Transformer:
+    """A model with the `given` tensors, and initial values for the others."""
+    with torch.device("meta"):
+        model = Transformer(config, classes, numerics.dtype, numerics.ops)
+    groups, tensors = Grouping().of(model), {}
+    portable = sum(parameter.numel() for parameter in model.parameters()) <= PORTABLE_PARAMETERS
+    generator = torch.Generator("cpu" if portable else device)
+    for name, empty in model.state_dict().items():
+        if name in given:
+            tensors[name] = given[name]
+        elif name not in groups:  # The router biases.
+            tensors[name] = torch.zeros(empty.shape, dtype=torch.float32, device=device)
+        else:
+            generator.manual_seed(int.from_bytes(hashlib.blake2b(f"{seed} {name}".encode(), digest_size=7).digest()))
+            values = _initial(name, empty.shape, config, generator)
+            if groups[name].storage is not None:  # So that an fp32 run and a bf16 run start from the same numbers.
+                values = values.bfloat16()
+            tensors[name] = values.to(device, _working_dtype(groups[name], numerics.dtype))
+    model.load_state_dict(tensors, assign=True)
+    return model
+
+
+def _initial(name: str, shape: torch.Size, config: Config, generator: torch.Generator) -> Tensor:
+    values = torch.zeros(shape, dtype=torch.float32, device=generator.device)
+    if name.endswith(("norm.weight", "norm1.weight", "norm2.weight", "q_weight", "k_weight")):
+        return values.fill_(1)
+    if name.endswith(("bias", "attn_sink")):
+        return values
+    if name.endswith(("hc_attn_scale", "hc_ffn_scale")):
+        return values.fill_(CONNECTION_SCALE)
+    if name.endswith(("hc_attn_base", "hc_ffn_base")):
+        others = max(config.hc_mult - 1, 1)
+        read, _, mixing = values.split([config.hc_mult, config.hc_mult, config.hc_mult**2])
+        read.fill_(-math.log(others))  # A read is the streams' mean, and a write has weight 1.
+        mixing[:: config.hc_mult + 1] = math.log(others * KEPT_SHARE / (1 - KEPT_SHARE))
+        return values
+    values.normal_(0, _deviation(name, shape, config), generator=generator)
+    if name.endswith("engram.wkv.weight"):  # The value: Engram adds nothing until it has learnt something.
+        values[-config.hidden_size :] = 0
+    return values
+
+
+def _deviation(name: str, shape: torch.Size, config: Config) -> float:
+    if len(shape) == 1 or name.endswith("embed.weight"):
+        return config.initializer_range
+    deviation = min(config.initializer_range, LARGEST_GAIN / math.sqrt(shape[-1]))
+    if not name.endswith(("wo_b.weight", "wo.weight", "w2.weight")):
+        return deviation
+    # These write to a residual stream. Embeddings are not scaled up, so at full size they would drown the token.
+    tower = config.vision if config.vision is not None and name.startswith("vision.") else config
+    return deviation / math.sqrt(2 * tower.num_hidden_layers)
+
+
+def _check_fits(config: Config, source: Source) -> None:
+    had, wanted = tensor_specs(source.config), tensor_specs(config)
+    remedy = "A config may add or drop the drafter or vision, and change values that alter no shape."
+    for name in had | wanted:
+        if is_drafter_tensor(name) and config.has_drafter != source.config.has_drafter:
+            continue
+        if (is_vision_tensor(name) or name.startswith("image_")) and None in (config.vision, source.config.vision):
+            continue
+        if had.get(name) != wanted.get(name):
+            old, new = (list(specs[name].shape) if name in specs else "absent" for specs in (had, wanted))
+            raise ModelError(f"{name} is {old} in {source.name}, but {new} under the new config. {remedy}")
+    for key in ("engram_compressed_vocab_size", "engram_pad_token_id", "engram_max_ngram_size"):
+        if config.engram_layer_ids and getattr(config, key) != getattr(source.config, key):
+            raise ModelError(f"{key} can't change, because the Engram tables of {source.name} were trained with it.")

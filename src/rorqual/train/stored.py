@@ -1,0 +1,70 @@
+"""A model's masters in the released formats, in memory: for writing a checkpoint, or for serving without one."""
+
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from rorqual.formats import Storage
+from rorqual.formats.matrix import quantise
+from rorqual.model.transformer import Transformer
+from rorqual.train.banks import PIECE_VALUES
+from rorqual.train.groups import Group
+from rorqual.weights.schema import tensor_specs
+
+
+class StoredWeights:
+    """A `Source`."""
+
+    name = "the trained model"
+    synthetic = False
+
+    def __init__(
+        self,
+        model: Transformer,
+        masters: Mapping[str, Tensor],
+        groups: Mapping[str, Group],
+        tokenizer_path: Path | None,
+    ) -> None:
+        self.config, self.tokenizer_path = model.config, tokenizer_path
+        self._specs = tensor_specs(model.config)
+        self._classes = None if model.hasher is None else model.hasher.classes
+        self._tensors = {name: buffer.clone() for name, buffer in model.named_buffers() if name in self._specs}
+        for name, master in masters.items():
+            self._tensors.update(_stored(name, groups[name].storage, master))
+        assert self._tensors.keys() == self._specs.keys()
+
+    def open(self) -> None:
+        pass
+
+    def token_classes(self) -> Tensor:
+        if self._classes is None:
+            return torch.zeros(self.config.vocab_size, dtype=torch.int32, device="cpu")
+        return self._classes.to("cpu", copy=True)
+
+    def read(self, name: str, device: torch.device | str = "cpu") -> Tensor:
+        return self._tensors[name].to(device, copy=True)
+
+    def read_rows(self, name: str, start: int, stop: int, out: Tensor) -> None:
+        self._specs[name].check_rows(start, stop, out)
+        out.detach().copy_(self._tensors[name][start:stop])
+
+    def close(self) -> None:
+        pass
+
+
+def _stored(name: str, storage: Storage | None, master: Tensor) -> Iterator[tuple[str, Tensor]]:
+    """The checkpoint's tensors for one parameter."""
+    if storage is None or storage is Storage.BF16:
+        yield name, master.to(torch.float32 if storage is None else torch.bfloat16, copy=True)
+        return
+    piece = len(master) if storage is Storage.FP8 else max(1, PIECE_VALUES // master[0].numel())
+    pieces = zip(*(quantise(storage, rows) for rows in master.split(piece)), strict=True)
+    for suffix, parts in zip(("weight", "scale"), pieces, strict=True):
+        matrix, whole = name.removesuffix(".weight"), torch.cat(parts)
+        if master.dim() == 2:
+            yield f"{matrix}.{suffix}", whole
+        else:
+            stack, _, projection = matrix.rpartition(".")
+            yield from ((f"{stack}.{number}.{projection}.{suffix}", expert) for number, expert in enumerate(whole))

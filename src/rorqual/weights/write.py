@@ -1,0 +1,164 @@
+"""Writes a source as a checkpoint in the released layout.
+
+Tensors stream through a small buffer into a directory beside the target. Once all of it is on disk the two change
+places, so a crash leaves the old checkpoint or the new one.
+"""
+
+import ctypes
+import errno
+import json
+import os
+import re
+import shutil
+import sys
+from pathlib import Path
+
+import torch
+
+from rorqual.errors import CapacityError, ModelError
+from rorqual.weights.checkpoint import CONFIG, INDEX
+from rorqual.weights.schema import TensorSpec, tensor_specs
+from rorqual.weights.source import Source
+from rorqual.weights.tokenizer import TOKENIZER, read_tokenizer
+
+SHARD_BYTES = 4 << 30
+BUFFER_BYTES = 64 << 20
+TOKENIZER_CONFIG = "tokenizer_config.json"
+_SHARD = re.compile(r"model(-\d+-of-\d+)?\.safetensors")
+_AT_FDCWD, _RENAME_EXCHANGE = -100, 2
+
+
+def write_checkpoint(source: Source, directory: Path, *, shard_bytes: int = SHARD_BYTES) -> None:
+    """`directory` must be new, empty or a checkpoint. Files in it that are not a checkpoint's are kept.
+
+    No matrix is split, so a shard may be larger than `shard_bytes`.
+    """
+    source.open()
+    target = directory.resolve()
+    staged, aside = (target.with_name(f".{target.name}.{suffix}") for suffix in ("partial", "old"))
+    try:
+        if aside.exists() and not target.exists():
+            aside.rename(target)
+        if target.exists() and any(target.iterdir()) and not _holds_checkpoint(target):
+            raise ModelError(f"{directory} has files in it and is not a checkpoint. Write to a new directory.")
+        for leftover in (staged, aside):
+            shutil.rmtree(leftover, ignore_errors=True)
+        staged.mkdir(parents=True)
+        try:
+            _write_files(source, staged, shard_bytes)
+            _replace(target, staged, aside)
+        finally:
+            shutil.rmtree(staged, ignore_errors=True)
+    except OSError as error:
+        kind = CapacityError if error.errno in (errno.ENOSPC, errno.EDQUOT) else ModelError
+        raise kind(f"Can't write a checkpoint to {directory}: {error.strerror or error}.") from None
+
+
+def _holds_checkpoint(directory: Path) -> bool:
+    return (directory / CONFIG).exists() and any(_SHARD.fullmatch(name) for name in os.listdir(directory))
+
+
+def _write_files(source: Source, directory: Path, shard_bytes: int) -> None:
+    _write_json(directory / CONFIG, source.config.to_dict())
+    if source.tokenizer_path is not None:
+        _write_tokenizer(source, source.tokenizer_path, directory)
+    specs = tensor_specs(source.config)
+    shards, shard_of = _shards(list(specs.values()), shard_bytes), {}
+    for number, held in enumerate(shards, start=1):
+        name = f"model-{number:05}-of-{len(shards):05}.safetensors"
+        _write_shard(source, held, directory / name)
+        shard_of |= {spec.name: name for spec in held}
+    metadata = {"total_size": sum(spec.nbytes for spec in specs.values())}
+    _write_json(directory / INDEX, {"metadata": metadata, "weight_map": shard_of})
+    for path in (*directory.iterdir(), directory):
+        _sync(path)
+
+
+def _write_tokenizer(source: Source, path: Path, directory: Path) -> None:
+    shutil.copyfile(path, directory / TOKENIZER)
+    if path.with_name(TOKENIZER_CONFIG).is_file():
+        shutil.copyfile(path.with_name(TOKENIZER_CONFIG), directory / TOKENIZER_CONFIG)
+        return
+    config, tokenizer = source.config, read_tokenizer(path, source.config)
+    ids = {"bos_token": config.bos_token_id, "eos_token": config.eos_token_id, "pad_token": config.pad_token_id}
+    settings = {
+        "add_bos_token": False,
+        "add_eos_token": False,
+        **{key: tokenizer.id_to_token(token) for key, token in ids.items()},
+        "clean_up_tokenization_spaces": False,
+        "model_max_length": config.max_position_embeddings,
+        "tokenizer_class": "PreTrainedTokenizerFast",
+    }
+    _write_json(directory / TOKENIZER_CONFIG, settings)
+
+
+def _shards(specs: list[TensorSpec], shard_bytes: int) -> list[list[TensorSpec]]:
+    """A scale stays with its weight."""
+    shards: list[list[TensorSpec]] = []
+    size = 0
+    for spec in specs:
+        if not shards or (size + spec.nbytes > shard_bytes and not spec.name.endswith(".scale")):
+            shards.append([])
+            size = 0
+        shards[-1].append(spec)
+        size += spec.nbytes
+    return shards
+
+
+def _write_shard(source: Source, specs: list[TensorSpec], path: Path) -> None:
+    """The `safetensors` library would need the whole shard in memory."""
+    specs = sorted(specs, key=lambda spec: -spec.torch_dtype.itemsize)  # Each then starts at a multiple of its size.
+    entries: dict[str, object] = {"__metadata__": {"format": "pt"}}
+    offset = 0
+    for spec in specs:
+        entries[spec.name] = {"dtype": spec.dtype, "shape": spec.shape, "data_offsets": (offset, offset + spec.nbytes)}
+        offset += spec.nbytes
+    header = json.dumps(entries, separators=(",", ":")).encode()
+    header += b" " * (-len(header) % 8)
+    with path.open("wb") as file:
+        file.write(len(header).to_bytes(8, "little") + header)
+        for spec in specs:
+            count, *row = spec.shape
+            piece = max(1, BUFFER_BYTES // (spec.nbytes // count))
+            for start in range(0, count, piece):
+                rows = torch.empty(min(piece, count - start), *row, dtype=spec.torch_dtype, device="cpu")
+                source.read_rows(spec.name, start, start + len(rows), rows)
+                file.write(rows.view(-1).view(torch.uint8).numpy().data)
+
+
+def _write_json(path: Path, document: object) -> None:
+    path.write_text(json.dumps(document, indent=2, ensure_ascii=False) + "\n", encoding="utf-8")
+
+
+def _replace(target: Path, staged: Path, aside: Path) -> None:
+    """Put `staged` in the target's place. What was there is left at `staged`."""
+    if not target.exists():
+        staged.rename(target)
+    else:
+        written = set(os.listdir(staged))
+
+        def replaced(parent: str, names: list[str]) -> list[str]:
+            return [name for name in names if Path(parent) == target and (name in written or _SHARD.fullmatch(name))]
+
+        shutil.copytree(target, staged, symlinks=True, ignore=replaced, dirs_exist_ok=True)
+        if not _exchange(staged, target):  # After a crash between these, the next write puts the old one back.
+            target.rename(aside)
+            staged.rename(target)
+            aside.rename(staged)
+    _sync(target.parent)
+
+
+def _exchange(first: Path, second: Path) -> bool:
+    """Swap two directories in one step, if the system and the file system can."""
+    if sys.platform != "linux" or not hasattr(libc := ctypes.CDLL(None), "renameat2"):
+        return False
+    return not libc.renameat2(_AT_FDCWD, bytes(first), _AT_FDCWD, bytes(second), _RENAME_EXCHANGE)
+
+
+def _sync(path: Path) -> None:
+    if os.name == "posix":  # Elsewhere a directory can't be opened, nor a file synced through a read-only handle.
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
