@@ -23,6 +23,7 @@ MAX_JSON_DEPTH = 64
 
 # The recipe finds a message's images by searching its text for a marker, so that must be one no user can write.
 IMAGE_MARKER = f"<{secrets.token_hex(16)}>"
+RECIPE_ERRORS = (ValueError, OverflowError, recipe.ConversionError)
 
 _ROLES = ("system", "developer", "user", "assistant", "tool", "latest_reminder")
 _EFFORTS: dict[str, Any] = {
@@ -41,14 +42,19 @@ def build_conversation(
     """The conversation for a request. Its images are `bytes` sources whose `path` is their place in `messages`."""
     if not isinstance(thinking, bool):
         raise RequestError(f"thinking must be True or False, not {thinking!r:.80}.")
-    turns = [_message(message, where) for where, message in _objects(messages, "messages", MAX_MESSAGES)]
-    _check_order(turns)
-    return recipe.Conversation(
-        turns,
-        thinking_mode=thinking,
-        tools=[_tool(tool, where) for where, tool in _objects(tools, "tools", MAX_TOOLS)],
-        reasoning_effort=_effort(reasoning_effort, thinking),
-    )
+    try:
+        turns = [_message(message, where) for where, message in _objects(messages, "messages", MAX_MESSAGES)]
+        _check_order(turns)
+        return recipe.Conversation(
+            turns,
+            thinking_mode=thinking,
+            tools=[_tool(tool, where) for where, tool in _objects(tools, "tools", MAX_TOOLS)],
+            reasoning_effort=_effort(reasoning_effort, thinking),
+        )
+    except RequestError:
+        raise
+    except RECIPE_ERRORS as error:
+        raise RequestError(f"The conversation can't be put in the chat format: {error}") from error
 
 
 def _effort(effort: object, thinking: bool) -> Any:

@@ -5,9 +5,11 @@ format themselves. `encode_plain` never does, and is the one for anything a user
 """
 
 import codecs
+import json
 import os
 from collections.abc import Iterable
 from pathlib import Path
+from typing import Any
 
 import tokenizers
 
@@ -57,6 +59,12 @@ class Tokenizer:
     def encode_plain(self, text: str) -> list[int]:
         """The ids of `text` as ordinary characters, whatever it spells."""
         return _encode(self._plain, text)
+
+    def splitting_rules(self) -> tuple[Any, Any]:
+        """The normaliser and the pre-tokenizer, as tokenizer.json has them."""
+        parts = self._plain.normalizer, self._plain.pre_tokenizer
+        normalizer, pre_tokenizer = (None if part is None else json.loads(part.__getstate__()) for part in parts)
+        return normalizer, pre_tokenizer
 
     def decode(self, ids: Iterable[int]) -> str:
         """The text of `ids`, with control tokens spelt out and U+FFFD for bytes that are not UTF-8."""
@@ -124,7 +132,7 @@ def _load(path: Path) -> tokenizers.Tokenizer:
     if len(data) > MAX_TOKENIZER_BYTES:
         raise ModelError(f"{path} is over {MAX_TOKENIZER_BYTES // 2**20} MiB, too large for a tokenizer.json.")
     try:
-        tokenizer = tokenizers.Tokenizer.from_buffer(data.removeprefix(codecs.BOM_UTF8))
+        tokenizer = tokenizers.Tokenizer.from_str(data.decode(json.detect_encoding(data)))
     except Exception as error:  # The library has no error class of its own.
         raise ModelError(f"{path} is not a valid tokenizer.json ({error}). Download it again.") from error
     if not isinstance(tokenizer.decoder, tokenizers.decoders.ByteLevel):

@@ -52,7 +52,7 @@ def read_text(path: Path, max_bytes: int = MAX_JSON_BYTES) -> str:
 def parse_object(text: str | bytes, origin: str) -> dict[str, Any]:
     """A JSON object in which no key has two different values."""
     try:
-        value = json.loads(text, object_pairs_hook=_without_conflicts)
+        value = json.loads(text, object_pairs_hook=without_conflicts)
     except RecursionError:
         raise ModelError(f"{origin} is not valid JSON: it is nested too deeply.") from None
     except ValueError as error:
@@ -66,7 +66,8 @@ def read_object(path: Path, max_bytes: int = MAX_JSON_BYTES) -> dict[str, Any]:
     return parse_object(read_text(path, max_bytes), str(path))
 
 
-def _without_conflicts(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+def without_conflicts(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """An `object_pairs_hook` that refuses a key with two different values."""
     merged = dict(pairs)
     if len(merged) < len(pairs):
         for key, value in pairs:
