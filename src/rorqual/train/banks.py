@@ -60,7 +60,7 @@ class Bank:
 
     def gradient_norm(self) -> Tensor:
         norms = [torch.linalg.vector_norm(piece) for piece in self._gradient.split(PIECE_VALUES)]
-        return torch.linalg.vector_norm(torch.stack(norms))  # type: ignore[no-any-return]
+        return torch.linalg.vector_norm(torch.stack(norms))
 
     def scale_gradient(self, factor: Tensor) -> None:
         """A factor of 0 clears values that are not finite too."""

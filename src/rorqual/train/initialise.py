@@ -171,6 +171,8 @@ def _initial(name: str, shape: torch.Size, config: Config, generator: torch.Gene
 
 
 def _deviation(name: str, shape: torch.Size, config: Config) -> float:
+    if config.initializer_range == 0:
+        raise ModelError("initializer_range is 0, so new weights would never get a gradient. The usual value is 0.02.")
     if len(shape) == 1 or name.endswith("embed.weight"):
         return config.initializer_range
     deviation = min(config.initializer_range, LARGEST_GAIN / math.sqrt(shape[-1]))

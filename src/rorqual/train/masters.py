@@ -81,20 +81,19 @@ class MasterWeights:
 
     def accumulate(self) -> None:
         """Add each `.grad` that exists to its fp32 gradient, and leave None. A CUDA graph can hold this."""
-        sums, small = [], []
+        small: dict[torch.dtype, list[tuple[Tensor, Tensor]]] = {}
         for part in self._rates:
             bank = self._banks[part]
             for name, parameter in bank.parameters.items():
-                gradient, parameter.grad = parameter.grad, None
-                if gradient is None:
-                    continue
-                if gradient.is_cuda and gradient.dtype == torch.bfloat16 and gradient.numel() <= SMALL_GRADIENT_VALUES:
-                    sums.append(bank.states[name].gradient.view(-1))
-                    small.append(gradient.reshape(-1))
-                else:
-                    bank.states[name].gradient.add_(gradient)
-        if small:  # A batched addition can't mix dtypes, and a kernel each would cost more than the work.
-            torch._foreach_add_(sums, torch.cat(small).float().split([len(gradient) for gradient in small]))
+                total, gradient, parameter.grad = bank.states[name].gradient, parameter.grad, None
+                if gradient is not None and gradient.numel() > SMALL_GRADIENT_VALUES:
+                    total.add_(gradient)
+                elif gradient is not None:
+                    small.setdefault(gradient.dtype, []).append((total.view(-1), gradient.reshape(-1)))
+        # A kernel for each of these would cost more than its work, and a batched addition can't mix dtypes.
+        for pairs in small.values():
+            totals, gradients = zip(*pairs, strict=True)
+            torch._foreach_add_(totals, torch.cat(gradients).float().split([len(total) for total in totals]))
 
     def step(self, rate: float) -> dict[str, Tensor]:
         """Clip and apply the gradients, clear them, and refresh the working weights, without waiting for the device.
@@ -127,7 +126,7 @@ class MasterWeights:
 
     def load_state_tensors(self, tensors: Mapping[str, Tensor]) -> None:
         """Go on from `state_tensors`, which may be on any device. If they don't fit, nothing changes."""
-        if "version" not in tensors or tensors["version"].tolist() != STATE_VERSION:
+        if "version" not in tensors or tensors["version"].flatten().tolist() != [STATE_VERSION]:
             raise TrainingError(f"The saved optimizer state is not of version {STATE_VERSION}. Upgrade rorqual.")
         wanted, remedy = self.state_tensors(), "Resume with the model and the optimizer that the run began with."
         if differing := sorted(wanted.keys() ^ tensors.keys()):
@@ -149,7 +148,8 @@ class MasterWeights:
         return StoredWeights(self._module, masters, self._groups, tokenizer_path)
 
     def _update(self) -> dict[str, Tensor]:
-        norms, factors = {}, {}
+        norms: dict[str, Tensor] = {}
+        factors: dict[Part, Tensor] = {}
         for name, parts in CLIPPED_TOGETHER.items():
             if own := [self._banks[part].gradient_norm() for part in parts if part in self._rates]:
                 norms[name] = torch.linalg.vector_norm(torch.stack(own))

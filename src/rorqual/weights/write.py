@@ -63,7 +63,8 @@ def _write_files(source: Source, directory: Path, shard_bytes: int) -> None:
     if source.tokenizer_path is not None:
         _write_tokenizer(source, source.tokenizer_path, directory)
     specs = tensor_specs(source.config)
-    shards, shard_of = _shards(list(specs.values()), shard_bytes), {}
+    shards = _shards(list(specs.values()), shard_bytes)
+    shard_of: dict[str, str] = {}
     for number, held in enumerate(shards, start=1):
         name = f"model-{number:05}-of-{len(shards):05}.safetensors"
         _write_shard(source, held, directory / name)
