@@ -1,4 +1,4 @@
-"""FP8, FP4 and the packed cache entries. Only this package and its mirror in `kernels/cuda` know their bits."""
+"""FP8, FP4 and the packed cache entries. Only this package and its mirrors in the GPU kernels know their bits."""
 
 from rorqual.formats.matrix import Matrix, Storage
 from rorqual.formats.quantisers import Q4I, Q4M, Q8, Quantiser
