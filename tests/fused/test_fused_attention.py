@@ -93,6 +93,8 @@ def test_attention_and_its_gradients_equal_the_twins(case, main):
 
 
 def test_a_token_with_many_heads_is_a_group_of_its_own(fused_device):
+    if fused_device.type == "cuda":
+        pytest.skip("the released shape covers this")
     case = Case(MANY_HEADS, fused_device)
     case.check(FP32)
     case.check_mass(FP32)

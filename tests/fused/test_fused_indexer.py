@@ -95,9 +95,12 @@ def test_selected_scores_and_their_gradients_equal_the_twins(case):
     case.check_selected(FP32)
 
 
-def test_selected_scores_take_long_lists_in_several_stretches(fused_device, monkeypatch):
-    monkeypatch.setattr(scatter, "PARTS_BYTES", 400_000)
-    Case(fused_device, torch.float32, **ODD | {"documents": (75,), "ratio": 1, "k": 70}).check_selected(FP32)
+def test_selected_scores_take_several_blocks_and_stretches(case, monkeypatch):
+    monkeypatch.setattr(scatter, "PARTS_BYTES", 100_000)
+    tokens, keys = len(case.rows), 200
+    case.inputs[2] = normal(keys, ODD["width"], seed=5, device=case.rows.device, scale=3).round()
+    case.rows = normal(tokens, keys, seed=6, device=case.rows.device).argsort(1)[:, :24].int()
+    case.check_selected(FP32)
 
 
 @pytest.mark.gpu

@@ -30,11 +30,14 @@ from rorqual.kernels.triton.unions import (
 LINES = 64
 """Tokens times heads in a program: the height of a Hopper warp group's product."""
 LAUNCHES = {
-    "forward": ((64, 4, 3), (32, 4, 3), (32, 8, 2)),
-    "mass": ((64, 4, 3), (64, 4, 3), (32, 4, 3)),
-    "backward": ((32, 4, 3), (64, 8, 3), (16, 8, 2)),
+    "forward": ((64, 4, 5), (32, 4, 5), (32, 8, 2)),
+    "mass": ((64, 4, 5), (64, 4, 3), (32, 4, 3)),
+    "backward": ((32, 4, 5), (64, 8, 5), (16, 8, 2)),
 }
-"""Entries in a block, warps and pipeline stages, for widths up to 128, up to 256, and beyond."""
+"""Entries in a block, warps and pipeline stages, for widths up to 128, up to 256, and beyond.
+
+A gather spends half of its stages on the rows' numbers, so it takes five to load entries a whole block ahead.
+"""
 FP32_LAUNCH = 16, 8, 1
 JOINED_PLACES = 256
 """Every size of block divides this."""

@@ -154,10 +154,9 @@ def _exchange(keys, SIZE: tl.constexpr, APART: tl.constexpr, RUN: tl.constexpr):
 def lines_of(group, tokens, HEADS: tl.constexpr, GROUP: tl.constexpr, PADDED_HEADS: tl.constexpr):
     """For each line of a group's tile: its row of [tokens * heads], token, head, whether it exists, and its bit."""
     at = tl.arange(0, GROUP * PADDED_HEADS)
-    member, head, first = at // PADDED_HEADS, at % PADDED_HEADS, group * GROUP
-    # Without padding the compiler then sees constant offsets, and keeps fewer addresses in registers.
-    line = first * HEADS + (at if HEADS == PADDED_HEADS else member * HEADS + head)
-    return line, first + member, head, (line < tokens.to(tl.int64) * HEADS) & (head < HEADS), 1 << member
+    member, head = at // PADDED_HEADS, at % PADDED_HEADS
+    token = group * GROUP + member
+    return token * HEADS + head, token, head, (token < tokens) & (head < HEADS), 1 << member
 
 
 @triton.jit
