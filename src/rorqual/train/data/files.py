@@ -31,6 +31,7 @@ KEYS = ("text", "prompt", "messages", "tools", "caption", "reasoning_effort")
 _CHUNK_BYTES = 2**20
 _HEAD_BYTES = 2**13
 _JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
+_RECORD_SUFFIXES = (*_JSON_SUFFIXES, ".parquet")
 _READ_ERRORS = (OSError, EOFError, zlib.error, lzma.LZMAError)
 # Besides white space: the mark of a file that was appended to another, and the end-of-file character of DOS.
 _BLANK = " \t\n\ufeff\x1a"
@@ -81,11 +82,13 @@ def read_blocks(
     """Blocks of about `size` characters, or of one longer record. `advance` counts the files' bytes."""
     for path in files:
         with _reading(path), path.open("rb") as file:
-            done = 0
+            done, block = 0, None
             for block in _file_blocks(path, file, size):
                 advance((position := max(done, file.tell())) - done)
                 done = position
                 yield block
+        if block is None and format_of(path) in _RECORD_SUFFIXES:
+            log.warning("%s has no records.", path)
 
 
 def format_of(path: Path) -> str:
@@ -109,7 +112,9 @@ def _reading(path: Path) -> Iterator[None]:
 
 
 def _search(folder: Path) -> list[Path]:
-    found, skipped, seen = [], [], set()
+    found: list[Path] = []
+    skipped: list[Path] = []
+    seen = set()
     waiting = [folder]
     while waiting:
         path = waiting.pop()
@@ -131,7 +136,7 @@ def _search(folder: Path) -> list[Path]:
 
 def _holds_data(path: Path) -> bool:
     """A file whose name promises records is never skipped: if it is damaged, that is an error."""
-    if format_of(path) in (*_JSON_SUFFIXES, ".parquet"):
+    if format_of(path) in _RECORD_SUFFIXES:
         return True
     with path.open("rb") as file:
         return not is_binary(_decompressed(file).read(_HEAD_BYTES))
