@@ -73,7 +73,7 @@ def _tile(streams: Tensor) -> dict[str, int]:
 
 
 @triton.jit
-def _opening(agreement: tl.tensor, is_image: tl.tensor) -> tl.tuple:
+def _opening(agreement, is_image):
     """The gate, and its derivative by the agreement."""
     root = tl.sqrt(tl.maximum(tl.abs(agreement), 1e-6))
     gate = tl.where(is_image != 0, 0.0, tl.sigmoid(tl.where(agreement < 0, -root, root)))
@@ -82,9 +82,9 @@ def _opening(agreement: tl.tensor, is_image: tl.tensor) -> tl.tuple:
 
 @triton.jit(do_not_specialize=["tokens"])
 def _gate(
-    streams: tl.tensor, memory: tl.tensor, gain: tl.tensor, is_image: tl.tensor, out: tl.tensor, sums: tl.tensor,
-    tokens: tl.tensor, eps: tl.tensor, N: tl.constexpr, WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
-) -> None:  # fmt: skip
+    streams, memory, gain, is_image, out, sums, tokens, eps, N: tl.constexpr, WIDTH: tl.constexpr, ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+):  # fmt: skip
     stream, column = tl.arange(0, ROWS)[:, None], tl.arange(0, COLUMNS)[None, :]
     at, inside = stream * WIDTH + column, (stream < N) & (column < WIDTH)
     gains = tl.load(gain + at, inside, 0.0) * WIDTH**-0.5
@@ -106,10 +106,9 @@ def _gate(
 
 @triton.jit(do_not_specialize=["tokens"])
 def _gate_backward(
-    streams: tl.tensor, memory: tl.tensor, gain: tl.tensor, is_image: tl.tensor, sums: tl.tensor, d_out: tl.tensor,
-    d_streams: tl.tensor, d_memory: tl.tensor, d_gain: tl.tensor, tokens: tl.tensor, N: tl.constexpr,
+    streams, memory, gain, is_image, sums, d_out, d_streams, d_memory, d_gain, tokens, N: tl.constexpr,
     WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
-) -> None:  # fmt: skip
+):  # fmt: skip
     stream, column = tl.arange(0, ROWS)[:, None], tl.arange(0, COLUMNS)[None, :]
     at, inside = stream * WIDTH + column, (stream < N) & (column < WIDTH)
     gains = tl.load(gain + at, inside, 0.0) * WIDTH**-0.5

@@ -132,24 +132,22 @@ def _backward_programs(streams: Tensor) -> int:
 
 
 @triton.jit
-def _columns(CHUNKS: tl.constexpr, COLUMNS: tl.constexpr) -> tl.tensor:
+def _columns(CHUNKS: tl.constexpr, COLUMNS: tl.constexpr):
     return tl.arange(0, CHUNKS)[:, None] * COLUMNS + tl.arange(0, COLUMNS)[None, :]
 
 
 @triton.jit
-def _load_row(rows: tl.tensor, row: tl.tensor, column: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
+def _load_row(rows, row, column, WIDTH: tl.constexpr):
     return tl.load(rows + row * WIDTH + column, column < WIDTH, 0.0).to(tl.float32)
 
 
 @triton.jit
-def _store_row(rows: tl.tensor, row: tl.tensor, column: tl.tensor, values: tl.tensor, WIDTH: tl.constexpr) -> None:
+def _store_row(rows, row, column, values, WIDTH: tl.constexpr):
     tl.store(rows + row * WIDTH + column, values, column < WIDTH)
 
 
 @triton.jit
-def _load_streams(
-    streams: tl.tensor, token: tl.tensor, column: tl.tensor, N: tl.constexpr, WIDTH: tl.constexpr
-) -> tl.tuple:
+def _load_streams(streams, token, column, N: tl.constexpr, WIDTH: tl.constexpr):
     rows = ()
     for stream in tl.static_range(N):
         rows += (_load_row(streams, token * N + stream, column, WIDTH),)
@@ -157,7 +155,7 @@ def _load_streams(
 
 
 @triton.jit
-def _load_weights(first: tl.tensor, COUNT: tl.constexpr, STRIDE: tl.constexpr) -> tl.tuple:
+def _load_weights(first, COUNT: tl.constexpr, STRIDE: tl.constexpr):
     weights = ()
     for index in tl.static_range(COUNT):
         weights += (tl.load(first + index * STRIDE),)
@@ -165,7 +163,7 @@ def _load_weights(first: tl.tensor, COUNT: tl.constexpr, STRIDE: tl.constexpr) -
 
 
 @triton.jit
-def _weighted_sum(weights: tl.tuple, rows: tl.tuple) -> tl.tensor:
+def _weighted_sum(weights, rows):
     total = weights[0] * rows[0]
     for index in tl.static_range(1, len(rows)):
         total += weights[index] * rows[index]
@@ -173,7 +171,7 @@ def _weighted_sum(weights: tl.tuple, rows: tl.tuple) -> tl.tensor:
 
 
 @triton.jit
-def _dots(row: tl.tensor, others: tl.tuple) -> tl.tuple:
+def _dots(row, others):
     """Each warp's part, [chunks], of the product of `row` with each of `others`."""
     parts = ()
     for index in tl.static_range(len(others)):
@@ -182,7 +180,7 @@ def _dots(row: tl.tensor, others: tl.tuple) -> tl.tuple:
 
 
 @triton.jit
-def _store_parts(out: tl.tensor, token: tl.tensor, parts: tl.tuple, CHUNKS: tl.constexpr) -> None:
+def _store_parts(out, token, parts, CHUNKS: tl.constexpr):
     """Write to `out` [tokens, chunks, parts] in one store, since every store of a sum costs two barriers."""
     place = tl.arange(0, triton.next_power_of_2(len(parts)))[None, :]
     tile = parts[0][:, None]
@@ -192,15 +190,12 @@ def _store_parts(out: tl.tensor, token: tl.tensor, parts: tl.tuple, CHUNKS: tl.c
 
 
 @triton.jit
-def _rounded(values: tl.tensor, like: tl.tensor) -> tl.tensor:
+def _rounded(values, like):
     return values.to(like.dtype.element_ty).to(tl.float32)
 
 
 @triton.jit
-def _store_norm(
-    collapsed: tl.tensor, gains: tl.tensor, x: tl.tensor, inverse: tl.tensor, token: tl.tensor, column: tl.tensor,
-    eps: tl.tensor, WIDTH: tl.constexpr,
-) -> None:  # fmt: skip
+def _store_norm(collapsed, gains, x, inverse, token, column, eps, WIDTH: tl.constexpr):
     collapsed = _rounded(collapsed, x)
     inverse_rms = tl.rsqrt(tl.sum(tl.sum(collapsed * collapsed, 1), 0) / WIDTH + eps)
     _store_row(x, token, column, collapsed * inverse_rms * gains, WIDTH)
@@ -208,9 +203,7 @@ def _store_norm(
 
 
 @triton.jit
-def _norm_backward(
-    collapsed: tl.tensor, gains: tl.tensor, inverse_rms: tl.tensor, d_x: tl.tensor, WIDTH: tl.constexpr
-) -> tl.tuple:
+def _norm_backward(collapsed, gains, inverse_rms, d_x, WIDTH: tl.constexpr):
     """The gradients of the norm's input and of its gain."""
     unit, d_unit = collapsed * inverse_rms, d_x * gains
     along = tl.sum(tl.sum(d_unit * unit, 1), 0) / WIDTH
@@ -219,9 +212,9 @@ def _norm_backward(
 
 @triton.jit(do_not_specialize=["tokens"])
 def _read(
-    streams: tl.tensor, weights: tl.tensor, gain: tl.tensor, x: tl.tensor, inverse: tl.tensor, tokens: tl.tensor,
-    eps: tl.tensor, N: tl.constexpr, WIDTH: tl.constexpr, CHUNKS: tl.constexpr, COLUMNS: tl.constexpr,
-) -> None:  # fmt: skip
+    streams, weights, gain, x, inverse, tokens, eps, N: tl.constexpr, WIDTH: tl.constexpr, CHUNKS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+):  # fmt: skip
     column = _columns(CHUNKS, COLUMNS)
     gains = _load_row(gain, 0, column, WIDTH)
     for token in range(tl.program_id(0).to(tl.int64), tokens, tl.num_programs(0)):
@@ -232,10 +225,9 @@ def _read(
 
 @triton.jit(do_not_specialize=["tokens"])
 def _read_backward(
-    streams: tl.tensor, weights: tl.tensor, gain: tl.tensor, inverse: tl.tensor, d_x: tl.tensor, d_streams: tl.tensor,
-    d_weights: tl.tensor, d_gain: tl.tensor, tokens: tl.tensor, N: tl.constexpr, WIDTH: tl.constexpr,
+    streams, weights, gain, inverse, d_x, d_streams, d_weights, d_gain, tokens, N: tl.constexpr, WIDTH: tl.constexpr,
     CHUNKS: tl.constexpr, COLUMNS: tl.constexpr,
-) -> None:  # fmt: skip
+):  # fmt: skip
     column = _columns(CHUNKS, COLUMNS)
     gains = _load_row(gain, 0, column, WIDTH)
     d_gains = tl.zeros_like(gains)
@@ -253,10 +245,9 @@ def _read_backward(
 
 @triton.jit(do_not_specialize=["tokens"])
 def _mix(
-    streams: tl.tensor, output: tl.tensor, weights: tl.tensor, gain: tl.tensor, new: tl.tensor, x: tl.tensor,
-    inverse: tl.tensor, tokens: tl.tensor, eps: tl.tensor, N: tl.constexpr, WIDTH: tl.constexpr, CHUNKS: tl.constexpr,
-    COLUMNS: tl.constexpr,
-) -> None:  # fmt: skip
+    streams, output, weights, gain, new, x, inverse, tokens, eps, N: tl.constexpr, WIDTH: tl.constexpr,
+    CHUNKS: tl.constexpr, COLUMNS: tl.constexpr,
+):  # fmt: skip
     """The write weights and the mixing matrix are one matrix [n + 1, n], whose first source is the output."""
     column = _columns(CHUNKS, COLUMNS)
     if gain is not None:
@@ -276,10 +267,9 @@ def _mix(
 
 @triton.jit(do_not_specialize=["tokens"])
 def _mix_backward(
-    streams: tl.tensor, output: tl.tensor, weights: tl.tensor, gain: tl.tensor, inverse: tl.tensor, d_new: tl.tensor,
-    d_x: tl.tensor, d_streams: tl.tensor, d_output: tl.tensor, d_weights: tl.tensor, d_gain: tl.tensor,
-    tokens: tl.tensor, N: tl.constexpr, WIDTH: tl.constexpr, CHUNKS: tl.constexpr, COLUMNS: tl.constexpr,
-) -> None:  # fmt: skip
+    streams, output, weights, gain, inverse, d_new, d_x, d_streams, d_output, d_weights, d_gain, tokens,
+    N: tl.constexpr, WIDTH: tl.constexpr, CHUNKS: tl.constexpr, COLUMNS: tl.constexpr,
+):  # fmt: skip
     """Each warp writes its own part of the coefficients' gradient, which spares n(n + 2) sums across warps.
 
     The new streams are neither read nor rebuilt: the next read is a weighted sum of the sources too.
