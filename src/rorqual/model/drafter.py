@@ -72,6 +72,8 @@ class Drafter(nn.Module):
         self.stages = [Stage(config, stage) for stage in range(config.num_nextn_predict_layers)]
         for number, stage in enumerate(self.stages):
             self.add_module(str(number), stage)
+        self.temperatures: tuple[float, ...] | None = None
+        """Each slot's confidence is divided by its own, if the checkpoint is calibrated."""
 
     def write_context(self, means: list[Tensor], step: Step) -> None:
         """Give each stage a window entry for each token, from the mean stream at the input of each target layer."""
@@ -105,7 +107,8 @@ class Drafter(nn.Module):
             previous = last.markov_head.embed(token).to(hidden.dtype)
             logits = base[:, slot] + ops.linear(previous, last.markov_head.head, wide=True)
             token = choose(logits)
-            slots.append((token, logits, last.confidence_head(hidden[:, slot], previous)))
+            confidence = last.confidence_head(hidden[:, slot], previous)
+            slots.append((token, logits, confidence / self.temperatures[slot] if self.temperatures else confidence))
         return Draft(*(torch.stack(field, 1) for field in zip(*slots, strict=True)))
 
 

@@ -20,6 +20,8 @@ from rorqual.formats.matrix import dequantise
 from rorqual.kernels.cuda import tiles
 from rorqual.model.transformer import Transformer
 from rorqual.progress import Advance, progress_bar
+from rorqual.weights.calibration import read_temperatures
+from rorqual.weights.checkpoint import Checkpoint
 from rorqual.weights.numerics import Numerics, choose_device, choose_numerics
 from rorqual.weights.placement import host_table, require_memory
 from rorqual.weights.schema import TensorSpec, is_drafter_tensor, tensor_specs
@@ -78,6 +80,8 @@ class Loader:
             model = Transformer(config, classes, numerics.dtype, numerics.ops)
         if not self.drafter:
             model.mtp = None
+        if model.mtp is not None and isinstance(self.source, Checkpoint) and not self.floats:  # Training is unscaled.
+            model.mtp.temperatures = read_temperatures(self.source.directory, config)
         specs = self._specs(config)
         expand, largest_scale = self._expands(specs), torch.zeros((), dtype=torch.uint8, device=self.device)
         with progress_bar("Loading", sum(spec.nbytes for spec in specs.values()), in_bytes=True) as advance:

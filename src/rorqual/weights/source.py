@@ -10,13 +10,15 @@ import torch
 
 from rorqual.config import Config
 from rorqual.errors import ModelError
-from rorqual.weights.checkpoint import Checkpoint
+from rorqual.weights.checkpoint import CONFIG, Checkpoint
 from rorqual.weights.synthetic import SyntheticSource
 from rorqual.weights.synthetic_spec import PREFIX, parse_spec
 from rorqual.weights.tokenizer import find_tokenizer
 
 log = logging.getLogger(__name__)
 
+RUN_FILE, RUN_EXPORT = "run.json", "model"
+"""What marks a training run's directory, and where in it the checkpoint is."""
 _HUB_ID = re.compile(r"(\w[\w.-]*)/\w[\w.-]*", re.ASCII)
 
 
@@ -48,7 +50,7 @@ class Source(Protocol):
 
 
 def open_source(model: str | os.PathLike[str] | None, *, tokenizer: str | os.PathLike[str] | None = None) -> Source:
-    """The source for a checkpoint directory, a Hugging Face id, `synthetic:SPEC`, or None for the default model."""
+    """The source for a checkpoint or a training run, a Hugging Face id, `synthetic:SPEC`, or None for the default."""
     if model is None:
         model = _default_model()
     if not isinstance(model, str | os.PathLike):
@@ -59,7 +61,7 @@ def open_source(model: str | os.PathLike[str] | None, *, tokenizer: str | os.Pat
         return SyntheticSource(config, seed, name=model, tokenizer_path=tokenizer_path)
     path = os.path.expanduser(model)
     if os.path.isdir(path):
-        return Checkpoint(Path(path), tokenizer_path)
+        return Checkpoint(_checkpoint_in(Path(path)), tokenizer_path)
     if os.path.exists(path):
         raise ModelError(f"{path} is a file. Give the checkpoint's directory, which holds config.json and the shards.")
     if isinstance(model, str) and (hub_id := _HUB_ID.fullmatch(model)):
@@ -75,6 +77,17 @@ def open_source(model: str | os.PathLike[str] | None, *, tokenizer: str | os.Pat
         f"There is no directory {path!r}. "
         f"A model is a checkpoint directory, a Hugging Face id (owner/name) or {PREFIX}released."
     )
+
+
+def _checkpoint_in(directory: Path) -> Path:
+    if os.path.lexists(directory / CONFIG) or not os.path.lexists(directory / RUN_FILE):
+        return directory
+    if not os.path.isdir(directory / RUN_EXPORT):
+        raise ModelError(
+            f"The run in {directory} has no model yet: one is exported as each stage ends. "
+            f"Wait for that, or go on with: rorqual train --resume --out {directory}"
+        )
+    return directory / RUN_EXPORT
 
 
 def _default_model() -> Path:

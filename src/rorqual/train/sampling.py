@@ -1,0 +1,100 @@
+"""Rows of the model's own answers to the data's prompts, written by the engine from the current weights."""
+
+import logging
+from collections.abc import Callable, Mapping, Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from rorqual.api.engine import Engine
+from rorqual.engine.plan import Limits, make_plan
+from rorqual.train.data.packing import Packer, pack
+from rorqual.train.documents import Document, Row
+from rorqual.train.recipe import Stage
+from rorqual.weights.load import Loader
+from rorqual.weights.numerics import Numerics, choose_numerics
+from rorqual.weights.source import Source
+
+ROUNDS = 4
+"""Answers that end early leave room, so more are asked for, up to this many times."""
+
+
+class Sampler:
+    def __init__(self, weights: Callable[[], Source], device: torch.device, stage: Stage, page_tokens: int) -> None:
+        self._weights, self._device, self._stage, self._page_tokens = weights, device, stage, page_tokens
+        self._answer_tokens = min(stage.sample_tokens, stage.length // 2)
+        self._numerics: Numerics | None = None
+
+    def rows(self, prompts: Packer, count: int, random: np.random.Generator) -> list[Row]:
+        """`count` rows, in which only the answers are scored."""
+        samples, room = [], count * self._stage.length
+        with self._engine() as engine:
+            for _ in range(ROUNDS):
+                asked: list[Document] = []
+                left = room
+                while left > 0:
+                    for document in prompts.rows(1)[0]:
+                        asked.append(self._prompt(document, random))
+                        left -= len(asked[-1]) + self._answer_tokens
+                samples += (answered := self._answer(engine, asked, random))
+                if (room := room - sum(map(len, answered))) < self._stage.length // 2:
+                    break
+        rows = pack(samples, self._stage.length, self._page_tokens)
+        return [rows[number % len(rows)] for number in range(count)]
+
+    def _engine(self) -> Engine:
+        source = self._weights()
+        self._numerics = self._numerics or choose_numerics("fast", source.config, self._device)
+        loader = Loader(source, self._device, self._numerics, drafter=False)
+        plan, announcer = make_plan(loader, Limits(context_tokens=self._stage.length)), Engine.__module__
+        logging.getLogger(announcer).addFilter(_is_warning)
+        try:
+            return Engine._of(loader.load(), plan)
+        finally:
+            logging.getLogger(announcer).removeFilter(_is_warning)
+
+    def _prompt(self, document: Document, random: np.random.Generator) -> Document:
+        """A conversation up to one of its answers, or the first few tokens of a text."""
+        scored, longest = document.scored, self._stage.length - self._answer_tokens
+        answers = np.flatnonzero(scored[2:] & ~scored[1:-1]) + 2
+        if len(answers):
+            fitting = answers[answers <= longest]
+            end = int(random.choice(fitting)) if len(fitting) else longest
+        else:
+            end = int(random.integers(min(len(document) - 1, self._answer_tokens))) + 1
+        return Document(document.tokens[:end], np.zeros(end, np.bool_), weight=document.weight)
+
+    def _answer(self, engine: Engine, prompts: Sequence[Document], random: np.random.Generator) -> list[Document]:
+        # Each needs a seed of its own, and all must go in together for the engine's batches to repeat.
+        settings = {"max_tokens": self._answer_tokens, "temperature": self._stage.sample_temperature}
+        options = [engine._options(settings | {"seed": int(random.integers(2**62))}) for _ in prompts]
+        outputs = engine._complete(list(map(engine._prepare, (prompt.tokens for prompt in prompts), options)))
+        samples = []
+        for prompt, output in zip(prompts, outputs, strict=True):
+            tokens = np.concatenate((prompt.tokens, output.token_ids)).astype(np.int32)
+            samples.append(Document(tokens, np.arange(len(tokens)) >= len(prompt), weight=prompt.weight))
+        return samples
+
+
+def rows_to_tensors(rows: Sequence[Row]) -> dict[str, Tensor]:
+    """A checkpoint keeps the samples that are waiting, because the weights that wrote them are gone."""
+    documents = [document for row in rows for document in row]
+    return {
+        "tokens": torch.from_numpy(np.concatenate([document.tokens for document in documents])),
+        "scored": torch.from_numpy(np.concatenate([document.scored for document in documents])),
+        "lengths": torch.tensor([len(document) for document in documents]),
+        "weights": torch.tensor([document.weight for document in documents], dtype=torch.float64),
+        "rows": torch.tensor([len(row) for row in rows]),
+    }
+
+
+def rows_from_tensors(tensors: Mapping[str, Tensor]) -> list[Row]:
+    tokens, scored = (tensors[name].clone().split(tensors["lengths"].tolist()) for name in ("tokens", "scored"))
+    parts = zip(tokens, scored, tensors["weights"].tolist(), strict=True)
+    documents = (Document(ids.numpy(), asked.numpy(), weight=weight) for ids, asked, weight in parts)
+    return [[next(documents) for _ in range(count)] for count in tensors["rows"].tolist()]
+
+
+def _is_warning(record: logging.LogRecord) -> bool:
+    return record.levelno >= logging.WARNING

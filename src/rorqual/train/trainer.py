@@ -1,0 +1,252 @@
+"""The loop: each stage's steps, with validation, checkpoints and exports between them."""
+
+import contextlib
+import dataclasses
+import gc
+import logging
+import signal
+import threading
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from rorqual.errors import CapacityError, TrainingError
+from rorqual.model.transformer import Transformer
+from rorqual.train import stages
+from rorqual.train.initialise import count_parameters, load_trainable, new_model
+from rorqual.train.job import Job, Setup, opened
+from rorqual.train.logs import Board, StageLog, describe
+from rorqual.train.plan import Planned
+from rorqual.train.run import Diverged, Saved, require_finite
+from rorqual.train.stepper import new_masters, take_weights
+from rorqual.weights.calibration import CALIBRATION, write_temperatures
+from rorqual.weights.schema import tensor_specs
+from rorqual.weights.source import Source, open_source
+from rorqual.weights.tokenizer import TOKENIZER
+from rorqual.weights.write import SHARD_BYTES, write_checkpoint
+
+log = logging.getLogger(__name__)
+
+SMALL_MODEL_BYTES, SMALL_SHARD_BYTES = 256 << 20, 14 << 20
+"""A small model's files suit a git repository."""
+_OF_STAGE = "stage."
+
+
+class Stopped(Exception):
+    """A signal asked the run to stop, and it has saved a checkpoint."""
+
+    def __init__(self, message: str, number: int) -> None:
+        super().__init__(message)
+        self.signal = number
+
+
+def run_job(job: Job) -> dict[str, Any]:
+    """Train to the end. Returns what `rorqual train --json` prints."""
+    try:
+        with opened(job) as setup, _on(setup.device):
+            return _Trainer(setup).train()
+    except torch.OutOfMemoryError:
+        raise CapacityError(
+            "The GPU ran out of memory. In a new run, give the stage fewer sequences and more batches, or set "
+            f"recompute = true. --from {job.out} starts from the last checkpoint's weights, if there is one."
+        ) from None
+    except OSError as error:
+        if isinstance(error, BrokenPipeError):
+            raise
+        raise TrainingError(
+            f"Can't use {error.filename or job.out}: {error.strerror or error}. "
+            "Put that right and give the same command again; any checkpoints are as they were."
+        ) from None
+
+
+class _Trainer:
+    def __init__(self, setup: Setup) -> None:
+        self._setup, self._run, self._stages = setup, setup.run, setup.plan.stages
+        self._tokenizer = setup.run.tokenizer / TOKENIZER
+        weights = None if setup.start is None else setup.start.weights
+        if weights is None or isinstance(weights, Saved):
+            self._model = new_model(setup.config, self._tokenizer, setup.numerics, setup.device, setup.recipe.seed)
+        else:
+            self._model = self._load(weights)
+        self._masters = new_masters(self._model, setup.recipe.optimizer)
+        if isinstance(weights, Saved):
+            take_weights(self._masters, weights.tensors)
+            weights.tensors.clear()
+
+        self._results: list[dict[str, Any]] = []
+        """One for each stage that has ended."""
+        self._done, self._unfinished = 0, None
+        if (saved := setup.saved) is not None:
+            own = {name: tensor for name, tensor in saved.tensors.items() if not name.startswith(_OF_STAGE)}
+            self._masters.load_state_tensors(own)
+            self._results, self._done = saved.state["results"], saved.state["stage_step"]
+            if self._done:
+                others = {name.removeprefix(_OF_STAGE): saved.tensors[name] for name in saved.tensors.keys() - own}
+                self._unfinished = Saved(saved.state["stage"], others)
+            saved.tensors.clear()  # While they are mapped, deleting their file would free no disk.
+        self._signal, self._saved_at = 0, time.monotonic()
+
+    @property
+    def _step(self) -> int:
+        """Of the whole run."""
+        return sum(planned.stage.steps for planned in self._stages[: len(self._results)]) + self._done
+
+    def train(self) -> dict[str, Any]:
+        setup, (total, active) = self._setup, count_parameters(self._setup.config)
+        tokens = sum(data.training.tokens for data in setup.sets.values())
+        log.info(f"Training {total:,} parameters ({active:,} active) on {tokens:,} tokens of data, on {setup.device}.")
+        with contextlib.closing(Board(self._run.logs, self._step)) as board, self._catching_signals():
+            for planned in self._stages[len(self._results) :]:
+                self._stop_if_asked()
+                try:
+                    self._run_stage(planned, board)
+                except Diverged as error:
+                    raise TrainingError(
+                        f"The stage {planned.stage.name} has diverged: {error}. The last good checkpoint, if any, is "
+                        f"kept. Start a new run with a lower learning_rate; --from {self._run.directory} takes that "
+                        "checkpoint's weights."
+                    ) from None
+                # A stage's CUDA graphs, the optimizer's among them, hold their memory for as long as they live.
+                self._masters.train({}, rounded=False)
+                gc.collect()
+                torch.cuda.empty_cache()
+        return {
+            "run": str(self._run.directory),
+            "model": str(self._run.model),
+            "parameters": total,
+            "active_parameters": active,
+            "steps": self._step,
+            "stages": self._results,
+            "skipped": setup.plan.skipped,
+        }
+
+    def _run_stage(self, planned: Planned, board: Board) -> None:
+        setup, stage, began = self._setup, planned.stage, time.monotonic()
+        context = stages.Context(
+            setup.recipe, planned, setup.sets, self._model, self._masters, self._stored_weights, self._teacher(planned)
+        )
+        result: dict[str, Any] = {"name": stage.name, "kind": stage.kind, "steps": stage.steps}
+        calibration = None
+        if stage.kind != "calibration":
+            result |= self._take_steps(context, board)
+        elif calibration := stages.run_calibration(context):
+            result["calibration"] = calibration._asdict()
+            log.info("%s: the calibration error falls from %.4f to %.4f", stage.name, *calibration[1:])
+        else:
+            log.warning("%s: too little is held out to calibrate on. Raise run.held_out.", stage.name)
+
+        # The checkpoint comes last, so a run that is killed on the way here does all of this again.
+        require_finite(self._masters.state_tensors())
+        (self._run.model / CALIBRATION).unlink(missing_ok=True)
+        self._export(self._run.model)
+        if calibration is not None:
+            write_temperatures(self._run.model, calibration.temperatures)
+        if any(later.stage.teacher_stage == stage.name for later in self._stages):
+            self._export(self._run.teachers / stage.name)
+        self._results.append(result | {"seconds": time.monotonic() - began})
+        self._done = 0
+        self._save(Saved({}, {}))
+
+    def _take_steps(self, context: stages.Context, board: Board) -> dict[str, Any]:
+        stage, recipe, keeping = context.stage, context.recipe, context.recipe.run
+        with contextlib.ExitStack() as stack:
+            work, self._unfinished = stages.begin(context, self._done, self._unfinished, stack), None
+            shown = stack.enter_context(StageLog(board, stage.name, stage.steps, self._done, keeping.log_steps).shown())
+            while self._done < stage.steps:
+                rate = recipe.optimizer.learning_rate * context.planned.rate_factor(self._done)
+                measures, tokens = work.step(self._done, rate)
+                del measures["skipped"]  # A skipped step has a norm that is not finite, which ends the run.
+                self._done += 1
+                shown.add(self._step, measures, rate, tokens)
+                if self._done == stage.steps:
+                    break
+                if self._done % keeping.validation_steps == 0:
+                    shown.drain()
+                    self._validate(work, stage.name, board)
+                if self._signal or time.monotonic() - self._saved_at >= keeping.checkpoint_seconds:
+                    shown.drain()
+                    self._save(work.saved())
+                    self._stop_if_asked()
+            shown.drain()
+        validation = self._validate(work, stage.name, board)
+        work.finish()
+        if not validation:
+            log.info("%s: %s", stage.name, describe(shown.latest))
+        return {"training": shown.latest, "validation": validation}
+
+    def _validate(self, work: stages.Work, stage: str, board: Board) -> dict[str, dict[str, float]]:
+        results = work.validate()
+        for name, measures in results.items():
+            require_finite({f"{key} on {name}": torch.tensor(value) for key, value in measures.items()})
+            board.write(self._step, f"validation_{name}", measures)
+            log.info("%s, step %s, held-out %s: %s", stage, f"{self._done:,}", name, describe(measures))
+        return results
+
+    def _teacher(self, planned: Planned) -> Transformer | None:
+        stage = planned.stage
+        if stage.kind != "distillation":
+            return None
+        source = self._setup.teachers.get(stage.name) or open_source(self._run.teachers / str(stage.teacher_stage))
+        return self._load(source).requires_grad_(False)
+
+    def _load(self, source: Source) -> Transformer:
+        with contextlib.closing(source):
+            return load_trainable(source, self._setup.numerics, self._setup.device, self._setup.recipe.seed)
+
+    def _stored_weights(self) -> Source:
+        """A backbone that has so far trained without YaRN is served without it."""
+        source = self._masters.source(self._tokenizer)
+        begun = [planned.stage for planned in self._stages[: len(self._results) + 1]]
+        trained = [stage for stage in begun if stage.backbone and not stage.has_stand_in]
+        if trained:
+            source.config = dataclasses.replace(trained[-1], pool=True).apply(source.config)
+        return source
+
+    def _export(self, directory: Path) -> None:
+        small = sum(spec.nbytes for spec in tensor_specs(self._setup.config).values()) <= SMALL_MODEL_BYTES
+        write_checkpoint(self._stored_weights(), directory, shard_bytes=SMALL_SHARD_BYTES if small else SHARD_BYTES)
+
+    def _save(self, of_stage: Saved) -> None:
+        state = {
+            "step": self._step,
+            "stage_step": self._done,
+            "finished": len(self._results) == len(self._stages),
+            "results": self._results,
+            "stage": of_stage.state,
+        }
+        tensors = self._masters.state_tensors() | {_OF_STAGE + name: each for name, each in of_stage.tensors.items()}
+        self._run.save(len(self._results), self._step, Saved(state, tensors))
+        self._saved_at = time.monotonic()
+
+    def _stop_if_asked(self) -> None:
+        if self._signal:
+            resume = f"rorqual train --resume --out {self._run.directory}"
+            raise Stopped(f"Stopped after step {self._step:,}. To go on: {resume}", self._signal)
+
+    @contextlib.contextmanager
+    def _catching_signals(self) -> Iterator[None]:
+        """The first signal asks for a checkpoint after the step in progress. A second has its usual effect."""
+        numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
+        usual = {number: signal.getsignal(number) for number in numbers}
+
+        def restore() -> None:
+            for number, handler in usual.items():
+                signal.signal(number, handler)
+
+        def note(number: int, _: object) -> None:
+            self._signal = number
+            restore()
+
+        for number in numbers:
+            signal.signal(number, note)
+        try:
+            yield
+        finally:
+            restore()
+
+
+def _on(device: torch.device) -> contextlib.AbstractContextManager[object]:
+    return torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext()
