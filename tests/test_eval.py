@@ -16,7 +16,7 @@ from stepping import Feed, largest_difference, stepped
 
 START = CONFIG.bos_token_id
 CHAT = ChatFormat(TOKENIZER, CONFIG)
-MODEL = ("eval", "--model", CHECKPOINT, "--device", "cpu", "--data")
+MODEL = ("eval", "--model", CHECKPOINT, "--device", "cpu", "--numerics", "exact", "--data")
 
 
 def evaluate(*arguments):
@@ -82,7 +82,9 @@ def test_approximations_report_their_costs(tmp_path):
     path = write_lines(tmp_path / "a.jsonl", [{"prompt": prose(10), "text": "Yes."}, {"text": "a"}])
     report = evaluate(path, "--approximations")
     numerics, replayed = report["approximations"]["numerics"], report["approximations"]["replay"]
-    assert numerics == {"exact": report["bits_per_byte"], "fast": report["bits_per_byte"], "cost": 0}
+    exact, fast = report["bits_per_byte"], evaluate(path, "--numerics", "fast")["bits_per_byte"]
+    # Two runs may batch their requests differently.
+    assert numerics == pytest.approx({"exact": exact, "fast": fast, "cost": fast - exact}, abs=TOLERANCE)
     expected = bits(CHAT.render([user(prose(10))]).token_ids, TOKENIZER.encode_plain("Yes.")) / 4
     assert (replayed["prompts"], replayed["bytes"], replayed["full"]) == (1, 4, pytest.approx(expected, abs=TOLERANCE))
     assert replayed["cost"] == replayed["replay"] - replayed["full"] != 0

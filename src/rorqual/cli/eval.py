@@ -53,17 +53,12 @@ def evaluate(
 
 
 def _numerics_cost(options: EngineFlags, info: "EngineInfo", data: "Data", total: "Score") -> dict[str, float]:
-    import torch
-
     from rorqual.evaluation.scores import score
-    from rorqual.weights.numerics import EXACT, choose_numerics
 
-    bits = dict.fromkeys(("exact", "fast"), total.bits_per_byte)
-    if choose_numerics("fast", info.config, torch.device(info.device)) is not EXACT:
-        other = "exact" if options.numerics == "fast" else "fast"
-        gc.collect()  # The engine before must have left the device.
-        with dataclasses.replace(options, numerics=other, max_model_len=info.max_model_len).start() as engine:
-            bits[other] = score(engine, data).bits_per_byte
+    other = "exact" if options.numerics == "fast" else "fast"
+    gc.collect()  # The engine before must have left the device.
+    with dataclasses.replace(options, numerics=other, max_model_len=info.max_model_len).start() as engine:
+        bits = {options.numerics: total.bits_per_byte, other: score(engine, data).bits_per_byte}
     return {**bits, "cost": bits["fast"] - bits["exact"]}
 
 
