@@ -14,6 +14,7 @@ from rorqual.cache.step import Step
 from rorqual.config import Config
 from rorqual.formats import Matrix, Storage
 from rorqual.formats.floats import widen
+from rorqual.kernels.lookup import lookup
 from rorqual.model.layer import Layer
 from rorqual.model.norm import Gain
 from rorqual.model.streams import Streams
@@ -104,7 +105,7 @@ class Drafter(nn.Module):
 
         slots, token = [], anchors
         for slot in range(shape[1]):
-            previous = last.markov_head.embed(token).to(hidden.dtype)
+            previous = lookup(last.markov_head.embed.weight, token).to(hidden.dtype)
             logits = base[:, slot] + ops.linear(previous, last.markov_head.head, wide=True)
             token = choose(logits)
             confidence = last.confidence_head(hidden[:, slot], previous)

@@ -17,6 +17,7 @@ from rorqual.config import Config, Role
 from rorqual.errors import ContextLengthError, RequestError
 from rorqual.formats import Matrix, Storage
 from rorqual.formats.floats import widen
+from rorqual.kernels.lookup import lookup
 from rorqual.kernels.table import Kernels
 from rorqual.model.drafter import Draft, Drafter
 from rorqual.model.engram import NgramHasher
@@ -56,8 +57,7 @@ class Transformer(nn.Module):
         embeddings = self.embed_tokens(token_ids)
         if image_embeddings is not None:
             row = (step.tokens.is_image.cumsum(0) - 1).clamp(min=0)
-            pictured = nn.functional.embedding(row, image_embeddings)
-            embeddings = torch.where(step.tokens.is_image[:, None] != 0, pictured, embeddings)
+            embeddings = torch.where(step.tokens.is_image[:, None] != 0, lookup(image_embeddings, row), embeddings)
         streams = Streams(embeddings, step)
         engram_rows = {} if self.hasher is None else self.hasher(token_ids, step)
         drafter = self.mtp if len(step.memory.windows) > config.num_hidden_layers else None
@@ -94,7 +94,7 @@ class Transformer(nn.Module):
         return self.ops.linear(hidden, self.head, wide=True)
 
     def embed_tokens(self, token_ids: Tensor) -> Tensor:
-        return self.embed.forward(token_ids).to(self.dtype)
+        return lookup(self.embed.weight, token_ids).to(self.dtype)
 
     def embed_image(self, image: Image) -> Tensor:
         """The embeddings [span, width] of an image's span."""

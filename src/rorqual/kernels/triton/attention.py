@@ -170,7 +170,9 @@ class _Attend(torch.autograd.Function):
 
 
 @triton.jit
-def _rotate(source, target, turns, live, SIGN: tl.constexpr, ROTARY: tl.constexpr):
+def _rotate(
+    source: tl.tensor, target: tl.tensor, turns: tl.tensor, live: tl.tensor, SIGN: tl.constexpr, ROTARY: tl.constexpr
+) -> None:
     """Turn pairs forward or, with a `SIGN` of -1, back. The three are pointers to each line's first pair."""
     LINES: tl.constexpr = live.shape[0]
     PAIRS: tl.constexpr = triton.next_power_of_2(ROTARY // 2)
@@ -183,7 +185,10 @@ def _rotate(source, target, turns, live, SIGN: tl.constexpr, ROTARY: tl.constexp
 
 
 @triton.jit
-def _load_rotated(x, scratch, turns, line, live, WIDTH: tl.constexpr, PADDED_WIDTH: tl.constexpr, ROTARY: tl.constexpr):
+def _load_rotated(
+    x: tl.tensor, scratch: tl.tensor, turns: tl.tensor, line: tl.tensor, live: tl.tensor, WIDTH: tl.constexpr,
+    PADDED_WIDTH: tl.constexpr, ROTARY: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
     """Lines of `x`, whose rotated channels pass through `scratch` [lines, ROTARY].
 
     A tile that is loaded whole stays in shared memory. Products would take a computed one through the registers.
@@ -198,8 +203,9 @@ def _load_rotated(x, scratch, turns, line, live, WIDTH: tl.constexpr, PADDED_WID
 
 @triton.jit
 def _store_rotated_back(
-    x, tile, turns, line, live, WIDTH: tl.constexpr, PADDED_WIDTH: tl.constexpr, ROTARY: tl.constexpr
-):
+    x: tl.tensor, tile: tl.tensor, turns: tl.tensor, line: tl.tensor, live: tl.tensor, WIDTH: tl.constexpr,
+    PADDED_WIDTH: tl.constexpr, ROTARY: tl.constexpr,
+) -> None:  # fmt: skip
     store_rows(x, line, live, tile, WIDTH, PADDED_WIDTH)
     tl.debug_barrier()
     pairs = x + line * WIDTH + (WIDTH - ROTARY)
@@ -208,10 +214,10 @@ def _store_rotated_back(
 
 @triton.jit(do_not_specialize=["window_height", "window_capacity", "main_capacity"])
 def _join_kernel(
-    lists, capacity, window_height,
-    window_counts, window_rows, window_readers, window_capacity, main_counts, main_rows, main_readers, main_capacity,
-    PLACES: tl.constexpr,
-):  # fmt: skip
+    lists: tl.tensor, capacity: tl.tensor, window_height: tl.tensor, window_counts: tl.tensor, window_rows: tl.tensor,
+    window_readers: tl.tensor, window_capacity: tl.tensor, main_counts: tl.tensor, main_rows: tl.tensor,
+    main_readers: tl.tensor, main_capacity: tl.tensor, PLACES: tl.constexpr,
+) -> None:  # fmt: skip
     group = tl.program_id(0).to(tl.int64)
     split = tl.load(window_counts + group)
     count = split + tl.load(main_counts + group, main_capacity > 0, 0)
@@ -230,7 +236,10 @@ def _join_kernel(
 
 
 @triton.jit
-def _block(own_list, capacity, first, values, WIDTH: tl.constexpr, PADDED_WIDTH: tl.constexpr, BLOCK: tl.constexpr):
+def _block(
+    own_list: tl.tensor, capacity: tl.tensor, first: tl.tensor, values: tl.tensor, WIDTH: tl.constexpr,
+    PADDED_WIDTH: tl.constexpr, BLOCK: tl.constexpr,
+) -> tuple[tl.tensor, ...]:  # fmt: skip
     """The entries at `BLOCK` places of a list, and their readers."""
     at = own_list + HEADER + first + tl.arange(0, BLOCK)
     row = tl.load(at)
@@ -238,14 +247,14 @@ def _block(own_list, capacity, first, values, WIDTH: tl.constexpr, PADDED_WIDTH:
 
 
 @triton.jit
-def _logits(q, entries, bit, readers, WIDTH: tl.constexpr):
+def _logits(q: tl.tensor, entries: tl.tensor, bit: tl.tensor, readers: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
     """[lines, entries], in base 2."""
     logits = product(q, tl.trans(entries)) * (LOG2_E * WIDTH**-0.5)
     return tl.where((bit[:, None] & readers[None, :]) != 0, logits, float("-inf"))
 
 
 @triton.jit
-def _softmax_step(logits, best, total):
+def _softmax_step(logits: tl.tensor, best: tl.tensor, total: tl.tensor) -> tuple[tl.tensor, ...]:
     """A block's shares and the factor for all before it, both before division by the new total."""
     new_best = tl.maximum(best, tl.max(logits, 1))
     shares, fade = tl.exp2(logits - new_best[:, None]), tl.exp2(best - new_best)
@@ -254,10 +263,11 @@ def _softmax_step(logits, best, total):
 
 @triton.jit(do_not_specialize=["tokens"])
 def _forward_kernel(
-    queries, turns, sink, values, out, log_sums, scratch, lists, capacity, tokens,
-    HEADS: tl.constexpr, PADDED_HEADS: tl.constexpr, GROUP: tl.constexpr,
-    WIDTH: tl.constexpr, PADDED_WIDTH: tl.constexpr, ROTARY: tl.constexpr, BLOCK: tl.constexpr,
-):  # fmt: skip
+    queries: tl.tensor, turns: tl.tensor, sink: tl.tensor, values: tl.tensor, out: tl.tensor, log_sums: tl.tensor,
+    scratch: tl.tensor, lists: tl.tensor, capacity: tl.tensor, tokens: tl.tensor, HEADS: tl.constexpr,
+    PADDED_HEADS: tl.constexpr, GROUP: tl.constexpr, WIDTH: tl.constexpr, PADDED_WIDTH: tl.constexpr,
+    ROTARY: tl.constexpr, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
     group = tl.program_id(0).to(tl.int64)
     own_list = lists + group * (HEADER + 2 * capacity)
     count = tl.load(own_list)
@@ -279,10 +289,11 @@ def _forward_kernel(
 
 @triton.jit(do_not_specialize=["tokens"])
 def _mass_kernel(
-    queries, turns, sink, values, mass, main_columns, mass_width, scratch, lists, capacity, tokens,
-    HEADS: tl.constexpr, PADDED_HEADS: tl.constexpr, GROUP: tl.constexpr,
-    WIDTH: tl.constexpr, PADDED_WIDTH: tl.constexpr, ROTARY: tl.constexpr, BLOCK: tl.constexpr,
-):  # fmt: skip
+    queries: tl.tensor, turns: tl.tensor, sink: tl.tensor, values: tl.tensor, mass: tl.tensor, main_columns: tl.tensor,
+    mass_width: tl.tensor, scratch: tl.tensor, lists: tl.tensor, capacity: tl.tensor, tokens: tl.tensor,
+    HEADS: tl.constexpr, PADDED_HEADS: tl.constexpr, GROUP: tl.constexpr, WIDTH: tl.constexpr,
+    PADDED_WIDTH: tl.constexpr, ROTARY: tl.constexpr, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
     group = tl.program_id(0).to(tl.int64)
     own_list = lists + group * (HEADER + 2 * capacity)
     count = tl.load(own_list)
@@ -310,11 +321,12 @@ def _mass_kernel(
 
 @triton.jit(do_not_specialize=["window_capacity", "main_capacity", "first_group", "tokens"])
 def _backward_kernel(
-    queries, turns, sink, values, out, log_sums, d_out, d_queries, d_sinks, parts, window_capacity, main_capacity,
-    first_group, scratch, d_scratch, lists, capacity, tokens,
-    HEADS: tl.constexpr, PADDED_HEADS: tl.constexpr, GROUP: tl.constexpr,
+    queries: tl.tensor, turns: tl.tensor, sink: tl.tensor, values: tl.tensor, out: tl.tensor, log_sums: tl.tensor,
+    d_out: tl.tensor, d_queries: tl.tensor, d_sinks: tl.tensor, parts: tl.tensor, window_capacity: tl.tensor,
+    main_capacity: tl.tensor, first_group: tl.tensor, scratch: tl.tensor, d_scratch: tl.tensor, lists: tl.tensor,
+    capacity: tl.tensor, tokens: tl.tensor, HEADS: tl.constexpr, PADDED_HEADS: tl.constexpr, GROUP: tl.constexpr,
     WIDTH: tl.constexpr, PADDED_WIDTH: tl.constexpr, ROTARY: tl.constexpr, BLOCK: tl.constexpr,
-):  # fmt: skip
+) -> None:  # fmt: skip
     group = (first_group + tl.program_id(0)).to(tl.int64)
     own_list = lists + group * (HEADER + 2 * capacity)
     count = tl.load(own_list)

@@ -15,14 +15,17 @@ TILE_COLUMNS = 128
 
 
 @triton.jit
-def _member(projections, row, channel, WIDTH: tl.constexpr):
+def _member(projections: tl.tensor, row: tl.tensor, channel: tl.tensor, WIDTH: tl.constexpr) -> tuple[tl.tensor, ...]:
     """The values and the gates of rows, which are zeros for -1."""
     first, inside = projections + row.to(tl.int64) * (2 * WIDTH) + channel, (row >= 0) & (channel < WIDTH)
     return tl.load(first, mask=inside, other=0.0), tl.load(first + WIDTH, mask=inside, other=0.0)
 
 
 @triton.jit
-def _pool(projections, members, token, wanted, channel, WIDTH: tl.constexpr, RATIO: tl.constexpr):
+def _pool(
+    projections: tl.tensor, members: tl.tensor, token: tl.tensor, wanted: tl.tensor, channel: tl.tensor,
+    WIDTH: tl.constexpr, RATIO: tl.constexpr,
+) -> tuple[tl.tensor, ...]:  # fmt: skip
     """The gated average, and the largest gate and the denominator of its softmax."""
     total, top = _member(projections, tl.load(members + token * RATIO, mask=wanted, other=-1), channel, WIDTH)
     mass = tl.full(top.shape, 1, tl.float32)
@@ -37,9 +40,9 @@ def _pool(projections, members, token, wanted, channel, WIDTH: tl.constexpr, RAT
 
 @triton.jit(do_not_specialize=["tokens"])
 def _pool_groups(
-    projections, members, out, tokens,
-    WIDTH: tl.constexpr, RATIO: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
-):  # fmt: skip
+    projections: tl.tensor, members: tl.tensor, out: tl.tensor, tokens: tl.tensor, WIDTH: tl.constexpr,
+    RATIO: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+) -> None:  # fmt: skip
     token = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     channel = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
     pooled, _, _ = _pool(projections, members, token, token < tokens, channel, WIDTH, RATIO)
@@ -48,9 +51,9 @@ def _pool_groups(
 
 @triton.jit(do_not_specialize=["tokens", "rows"])
 def _pool_gradient(
-    projections, members, d_out, d_projections, tokens, rows,
-    WIDTH: tl.constexpr, RATIO: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
-):  # fmt: skip
+    projections: tl.tensor, members: tl.tensor, d_out: tl.tensor, d_projections: tl.tensor, tokens: tl.tensor,
+    rows: tl.tensor, WIDTH: tl.constexpr, RATIO: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+) -> None:  # fmt: skip
     row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     channel = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
     values, gates = _member(projections, tl.where(row < tokens, row, -1), channel, WIDTH)

@@ -16,7 +16,10 @@ BLOCK_LOGITS = 8192
 
 
 @triton.jit
-def _token_losses(logits, targets, weights, losses, d_logits, VOCABULARY: tl.constexpr, BLOCK: tl.constexpr):
+def _token_losses(
+    logits: tl.tensor, targets: tl.tensor, weights: tl.tensor, losses: tl.tensor, d_logits: tl.tensor,
+    VOCABULARY: tl.constexpr, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
     BLOCKS: tl.constexpr = (VOCABULARY + BLOCK - 1) // BLOCK
     token, lane = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
     logits += token * VOCABULARY

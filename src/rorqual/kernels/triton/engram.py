@@ -6,10 +6,10 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
-from torch.nn import functional
 
 from rorqual.formats import Matrix
 from rorqual.kernels import engram as twin
+from rorqual.kernels.lookup import lookup
 
 WARP_COLUMNS = 256
 MAX_WARPS = 16
@@ -18,18 +18,13 @@ FORWARD_TOKENS = 4
 BACKWARD_WARPS = 132 * 8
 """As many as an H100 holds at 256 registers. More programs would only add partial sums."""
 
-MIN_ROWS = 4096
-"""PyTorch 2.11 adds an embedding's gradient with atomics if the table has only a few rows for each multiprocessor."""
-
 
 def fetch_rows(table: Matrix, rows: Tensor, dtype: torch.dtype) -> Tensor:
     """The `rows` [tokens, columns] of a table, joined: [tokens, columns * width]."""
     weight = table.weight
     if table.scale is not None or weight.device != rows.device:
         return twin.fetch_rows(table, rows, dtype)
-    if len(weight) < MIN_ROWS:
-        weight = functional.pad(weight, (0, 0, 0, MIN_ROWS - len(weight)))
-    return functional.embedding(rows, weight).to(dtype).flatten(1)
+    return lookup(weight, rows).to(dtype).flatten(1)
 
 
 def gate_streams(streams: Tensor, memory: Tensor, gains: tuple[Tensor, Tensor], is_image: Tensor, eps: float) -> Tensor:
@@ -73,7 +68,7 @@ def _tile(streams: Tensor) -> dict[str, int]:
 
 
 @triton.jit
-def _opening(agreement, is_image):
+def _opening(agreement: tl.tensor, is_image: tl.tensor) -> tuple[tl.tensor, ...]:
     """The gate, and its derivative by the agreement."""
     root = tl.sqrt(tl.maximum(tl.abs(agreement), 1e-6))
     gate = tl.where(is_image != 0, 0.0, tl.sigmoid(tl.where(agreement < 0, -root, root)))
@@ -82,9 +77,9 @@ def _opening(agreement, is_image):
 
 @triton.jit(do_not_specialize=["tokens"])
 def _gate(
-    streams, memory, gain, is_image, out, sums, tokens, eps, N: tl.constexpr, WIDTH: tl.constexpr, ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
-):  # fmt: skip
+    streams: tl.tensor, memory: tl.tensor, gain: tl.tensor, is_image: tl.tensor, out: tl.tensor, sums: tl.tensor,
+    tokens: tl.tensor, eps: tl.tensor, N: tl.constexpr, WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+) -> None:  # fmt: skip
     stream, column = tl.arange(0, ROWS)[:, None], tl.arange(0, COLUMNS)[None, :]
     at, inside = stream * WIDTH + column, (stream < N) & (column < WIDTH)
     gains = tl.load(gain + at, inside, 0.0) * WIDTH**-0.5
@@ -106,9 +101,10 @@ def _gate(
 
 @triton.jit(do_not_specialize=["tokens"])
 def _gate_backward(
-    streams, memory, gain, is_image, sums, d_out, d_streams, d_memory, d_gain, tokens, N: tl.constexpr,
+    streams: tl.tensor, memory: tl.tensor, gain: tl.tensor, is_image: tl.tensor, sums: tl.tensor, d_out: tl.tensor,
+    d_streams: tl.tensor, d_memory: tl.tensor, d_gain: tl.tensor, tokens: tl.tensor, N: tl.constexpr,
     WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
-):  # fmt: skip
+) -> None:  # fmt: skip
     stream, column = tl.arange(0, ROWS)[:, None], tl.arange(0, COLUMNS)[None, :]
     at, inside = stream * WIDTH + column, (stream < N) & (column < WIDTH)
     gains = tl.load(gain + at, inside, 0.0) * WIDTH**-0.5

@@ -12,39 +12,40 @@ import triton.language as tl
 
 
 @triton.jit
-def _load(pointers, along, SIZE: tl.constexpr, STEP: tl.constexpr):
+def _load(pointers: tl.tensor, along: tl.tensor, SIZE: tl.constexpr, STEP: tl.constexpr) -> tl.tensor:
     """A tile of an axis that is summed over, with zeros past its end."""
     return tl.load(pointers) if SIZE % STEP == 0 else tl.load(pointers, mask=along < SIZE, other=0.0)
 
 
 @triton.jit
-def _matrix(routed, shared, group, SIZE: tl.constexpr):
+def _matrix(routed: tl.tensor, shared: tl.tensor, group: tl.tensor, SIZE: tl.constexpr) -> tl.tensor:
     return tl.where(group == 0, shared, routed + (group - 1).to(tl.int64) * SIZE)
 
 
 @triton.jit
-def _token(pair, TERMS: tl.constexpr):
+def _token(pair: tl.tensor, TERMS: tl.constexpr) -> tl.tensor:
     return (tl.maximum(pair, 0) // TERMS).to(tl.int64)
 
 
 @triton.jit
-def _weight(weights, pair, group, TERMS: tl.constexpr):
+def _weight(weights: tl.tensor, pair: tl.tensor, group: tl.tensor, TERMS: tl.constexpr) -> tl.tensor:
     routed = tl.load(weights + pair - pair // TERMS, mask=(pair >= 0) & (group > 0), other=0.0)
     return tl.where((pair >= 0) & (group == 0), 1.0, routed)
 
 
 @triton.jit
-def _clamp(gate, up, limit):
+def _clamp(gate: tl.tensor, up: tl.tensor, limit: tl.tensor) -> tuple[tl.tensor, ...]:
     # Comparisons keep a NaN, which `tl.minimum` would hide.
     return tl.where(gate > limit, limit, gate), tl.where(up > limit, limit, tl.where(up < -limit, -limit, up))
 
 
 @triton.jit
 def expand(
-    x, weights, gates, ups, shared_gate, shared_up, inner, pairs, end, owners, rows, routed_limit, shared_limit,
-    WIDTH: tl.constexpr, INNER: tl.constexpr, TERMS: tl.constexpr,
-    ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
-):  # fmt: skip
+    x: tl.tensor, weights: tl.tensor, gates: tl.tensor, ups: tl.tensor, shared_gate: tl.tensor, shared_up: tl.tensor,
+    inner: tl.tensor, pairs: tl.tensor, end: tl.tensor, owners: tl.tensor, rows: tl.tensor, routed_limit: tl.tensor,
+    shared_limit: tl.tensor, WIDTH: tl.constexpr, INNER: tl.constexpr, TERMS: tl.constexpr, ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
+) -> None:  # fmt: skip
     """Fill `inner` from `x`. Half of a tile's columns are the gate's and half the up matrix's."""
     HALF: tl.constexpr = COLUMNS // 2
     ACROSS: tl.constexpr = (INNER + HALF - 1) // HALF
@@ -77,10 +78,10 @@ def expand(
 
 @triton.jit
 def contract(
-    inner, firsts, seconds, shared_first, shared_second, terms, pairs, end, owners, rows,
-    WIDTH: tl.constexpr, INNER: tl.constexpr, BACKWARD: tl.constexpr,
-    ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
-):  # fmt: skip
+    inner: tl.tensor, firsts: tl.tensor, seconds: tl.tensor, shared_first: tl.tensor, shared_second: tl.tensor,
+    terms: tl.tensor, pairs: tl.tensor, end: tl.tensor, owners: tl.tensor, rows: tl.tensor, WIDTH: tl.constexpr,
+    INNER: tl.constexpr, BACKWARD: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
+) -> None:  # fmt: skip
     """Fill `terms` [pairs, WIDTH] with the product of one plane and the down matrix, which is the first.
 
     Going backward, it is the sum of two planes' products: with the gate and the up matrix, transposed.
@@ -116,10 +117,11 @@ def contract(
 
 @triton.jit
 def expand_gradient(
-    d_out, weights, downs, shared_down, inner, d_inner, d_weights, pairs, end, owners, rows, routed_limit, shared_limit,
-    WIDTH: tl.constexpr, INNER: tl.constexpr, TERMS: tl.constexpr,
+    d_out: tl.tensor, weights: tl.tensor, downs: tl.tensor, shared_down: tl.tensor, inner: tl.tensor,
+    d_inner: tl.tensor, d_weights: tl.tensor, pairs: tl.tensor, end: tl.tensor, owners: tl.tensor, rows: tl.tensor,
+    routed_limit: tl.tensor, shared_limit: tl.tensor, WIDTH: tl.constexpr, INNER: tl.constexpr, TERMS: tl.constexpr,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
-):  # fmt: skip
+) -> None:  # fmt: skip
     """Fill `d_inner` [2, rows, INNER], and each tile of columns' share of `d_weights` [pairs, tiles]."""
     ACROSS: tl.constexpr = (INNER + COLUMNS - 1) // COLUMNS
     tile, part = tl.program_id(0) // ACROSS, tl.program_id(0) % ACROSS
@@ -164,10 +166,11 @@ def expand_gradient(
 
 @triton.jit(do_not_specialize=["slots"])
 def matrix_gradients(
-    x, d_out, hidden, d_inner, out, pairs, starts, rows, span, slots,
-    WIDTH: tl.constexpr, INNER: tl.constexpr, TERMS: tl.constexpr, GROUPS: tl.constexpr, GROUP_LANES: tl.constexpr,
-    ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
-):  # fmt: skip
+    x: tl.tensor, d_out: tl.tensor, hidden: tl.tensor, d_inner: tl.tensor, out: tl.tensor, pairs: tl.tensor,
+    starts: tl.tensor, rows: tl.tensor, span: tl.tensor, slots: tl.tensor, WIDTH: tl.constexpr, INNER: tl.constexpr,
+    TERMS: tl.constexpr, GROUPS: tl.constexpr, GROUP_LANES: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+    DEPTH: tl.constexpr,
+) -> None:  # fmt: skip
     """Fill `out` [3, slots, INNER * WIDTH] with sums over rows for the gate, the up and the down matrices.
 
     The rows are cut every `span` as well as between groups, and slot `group + row // span` takes each stretch.

@@ -49,7 +49,9 @@ def _tiles(width: int, inner: int, dtype: torch.dtype) -> Tiles:
 
 
 @triton.jit(do_not_specialize=["tokens"])
-def _add_terms(terms, out, tokens, WIDTH: tl.constexpr, TERMS: tl.constexpr, BLOCK: tl.constexpr):
+def _add_terms(
+    terms: tl.tensor, out: tl.tensor, tokens: tl.tensor, WIDTH: tl.constexpr, TERMS: tl.constexpr, BLOCK: tl.constexpr
+) -> None:
     place = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
     inside = place < tokens.to(tl.int64) * WIDTH
     first = terms + place // WIDTH * (TERMS * WIDTH) + place % WIDTH
@@ -60,7 +62,10 @@ def _add_terms(terms, out, tokens, WIDTH: tl.constexpr, TERMS: tl.constexpr, BLO
 
 
 @triton.jit(do_not_specialize=["slots"])
-def _add_slots(parts, out, starts, span, slots, SIZE: tl.constexpr, BLOCK: tl.constexpr):
+def _add_slots(
+    parts: tl.tensor, out: tl.tensor, starts: tl.tensor, span: tl.tensor, slots: tl.tensor, SIZE: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
     which, group = tl.program_id(1), tl.program_id(2)
     place = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     total = tl.zeros((BLOCK,), tl.float32)

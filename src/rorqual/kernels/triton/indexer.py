@@ -76,9 +76,11 @@ def _suits_engine(scores: Tensor) -> bool:
 
 @triton.jit(do_not_specialize=["table_stride", "per_page", "tokens"])
 def _tile_kernel(
-    queries, head_weights, keys, scores, scores_width, page_table, table_stride, per_page, slots, counts, tokens,
-    HEADS: tl.constexpr, WIDTH: tl.constexpr, PADDED_WIDTH: tl.constexpr, TOKENS: tl.constexpr, BLOCK: tl.constexpr,
-):  # fmt: skip
+    queries: tl.tensor, head_weights: tl.tensor, keys: tl.tensor, scores: tl.tensor, scores_width: tl.tensor,
+    page_table: tl.tensor, table_stride: tl.tensor, per_page: tl.tensor, slots: tl.tensor, counts: tl.tensor,
+    tokens: tl.tensor, HEADS: tl.constexpr, WIDTH: tl.constexpr, PADDED_WIDTH: tl.constexpr, TOKENS: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
     token = tl.program_id(0).to(tl.int64) * TOKENS + tl.arange(0, TOKENS)
     live = token < tokens
     count = tl.load(counts + token, live, 0)
@@ -105,11 +107,11 @@ def _tile_kernel(
 
 @triton.jit(do_not_specialize=["table_stride", "per_page"])
 def _pool_kernel(
-    queries, head_weights, keys, scores, scores_width, page_table, table_stride, per_page, slots, counts,
-    pool, pool_width,
-    HEADS: tl.constexpr, PADDED_HEADS: tl.constexpr, WIDTH: tl.constexpr, PADDED_WIDTH: tl.constexpr,
-    POOL_BLOCK: tl.constexpr, BLOCK: tl.constexpr,
-):  # fmt: skip
+    queries: tl.tensor, head_weights: tl.tensor, keys: tl.tensor, scores: tl.tensor, scores_width: tl.tensor,
+    page_table: tl.tensor, table_stride: tl.tensor, per_page: tl.tensor, slots: tl.tensor, counts: tl.tensor,
+    pool: tl.tensor, pool_width: tl.tensor, HEADS: tl.constexpr, PADDED_HEADS: tl.constexpr, WIDTH: tl.constexpr,
+    PADDED_WIDTH: tl.constexpr, POOL_BLOCK: tl.constexpr, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
     token, head = tl.program_id(0).to(tl.int64), tl.arange(0, PADDED_HEADS)
     count, start = tl.load(counts + token), tl.load(page_table + tl.load(slots + token) * table_stride) * per_page
     q = load_rows(queries, token * HEADS + head, head < HEADS, WIDTH, PADDED_WIDTH)
@@ -129,9 +131,10 @@ def _pool_kernel(
     ]
 )
 def _locate_kernel(
-    picks, token_stride, pick_stride, rows, size, width, page_table, slot_stride, page_stride, per_page, slots,
-    pool, pool_width, block, LOCATED: tl.constexpr,
-):  # fmt: skip
+    picks: tl.tensor, token_stride: tl.tensor, pick_stride: tl.tensor, rows: tl.tensor, size: tl.tensor,
+    width: tl.tensor, page_table: tl.tensor, slot_stride: tl.tensor, page_stride: tl.tensor, per_page: tl.tensor,
+    slots: tl.tensor, pool: tl.tensor, pool_width: tl.tensor, block: tl.tensor, LOCATED: tl.constexpr,
+) -> None:  # fmt: skip
     at = tl.program_id(0).to(tl.int64) * LOCATED + tl.arange(0, LOCATED)
     token = at // width
     entry = tl.load(picks + token * token_stride + (at - token * width) * pick_stride, at < size, -1)

@@ -33,12 +33,14 @@ def dense_rows(x: Tensor) -> Tensor:
 
 
 @triton.jit
-def inverse_rms(x, eps, WIDTH: tl.constexpr):
+def inverse_rms(x: tl.tensor, eps: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
     return tl.rsqrt(tl.sum(x * x, 1, keep_dims=True) / WIDTH + eps)
 
 
 @triton.jit
-def norm_gradients(x, gain, d_out, eps, WIDTH: tl.constexpr):
+def norm_gradients(
+    x: tl.tensor, gain: tl.tensor, d_out: tl.tensor, eps: tl.tensor, WIDTH: tl.constexpr
+) -> tuple[tl.tensor, ...]:
     """For fp32 tiles with zeros past the width: the gradient of `x`, and each row's share of the gain's."""
     inverse = inverse_rms(x, eps, WIDTH)
     unit, d_unit = x * inverse, d_out * gain
@@ -46,7 +48,10 @@ def norm_gradients(x, gain, d_out, eps, WIDTH: tl.constexpr):
 
 
 @triton.jit(do_not_specialize=["tokens"])
-def _norm(x, gain, out, tokens, stride, eps, WIDTH: tl.constexpr, ROWS: tl.constexpr, LANES: tl.constexpr):
+def _norm(
+    x: tl.tensor, gain: tl.tensor, out: tl.tensor, tokens: tl.tensor, stride: tl.tensor, eps: tl.tensor,
+    WIDTH: tl.constexpr, ROWS: tl.constexpr, LANES: tl.constexpr,
+) -> None:  # fmt: skip
     token = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     channel = tl.arange(0, LANES)[None, :]
     inside = (token < tokens) & (channel < WIDTH)
@@ -57,9 +62,10 @@ def _norm(x, gain, out, tokens, stride, eps, WIDTH: tl.constexpr, ROWS: tl.const
 
 @triton.jit(do_not_specialize=["tokens"])
 def _norm_gradient(
-    x, gain, d_out, d_x, d_gains, tokens, stride, d_stride, eps,
-    WIDTH: tl.constexpr, ROWS: tl.constexpr, LANES: tl.constexpr,
-):  # fmt: skip
+    x: tl.tensor, gain: tl.tensor, d_out: tl.tensor, d_x: tl.tensor, d_gains: tl.tensor, tokens: tl.tensor,
+    stride: tl.tensor, d_stride: tl.tensor, eps: tl.tensor, WIDTH: tl.constexpr, ROWS: tl.constexpr,
+    LANES: tl.constexpr,
+) -> None:  # fmt: skip
     channel = tl.arange(0, LANES)[None, :]
     gains = tl.load(gain + channel, mask=channel < WIDTH, other=0.0).to(tl.float32)
     d_gain = tl.zeros((ROWS, LANES), tl.float32)

@@ -26,14 +26,16 @@ class Sorted(NamedTuple):
 
 
 @triton.jit
-def _groups_of(chosen, pair, count, TERMS: tl.constexpr):
+def _groups_of(chosen: tl.tensor, pair: tl.tensor, count: tl.tensor, TERMS: tl.constexpr) -> tl.tensor:
     term = pair % TERMS
     routed = (pair < count) & (term < TERMS - 1)
     return tl.where(pair < count, tl.load(chosen + pair - pair // TERMS, mask=routed, other=-1) + 1, -1)
 
 
 @triton.jit(do_not_specialize=["count"])
-def _count_pairs(chosen, counts, count, TERMS: tl.constexpr, CHUNK: tl.constexpr):
+def _count_pairs(
+    chosen: tl.tensor, counts: tl.tensor, count: tl.tensor, TERMS: tl.constexpr, CHUNK: tl.constexpr
+) -> None:
     chunk, group = tl.program_id(0), tl.program_id(1)
     mine = _groups_of(chosen, chunk * CHUNK + tl.arange(0, CHUNK), count, TERMS) == group
     tl.store(counts + group * tl.num_programs(0) + chunk, tl.sum(mine.to(tl.int32)))
@@ -41,9 +43,9 @@ def _count_pairs(chosen, counts, count, TERMS: tl.constexpr, CHUNK: tl.constexpr
 
 @triton.jit(do_not_specialize=["count"])
 def _place_pairs(
-    chosen, running, pairs, starts, owners, count,
+    chosen: tl.tensor, running: tl.tensor, pairs: tl.tensor, starts: tl.tensor, owners: tl.tensor, count: tl.tensor,
     TERMS: tl.constexpr, CHUNK: tl.constexpr, TILE: tl.constexpr, GROUP_LANES: tl.constexpr,
-):  # fmt: skip
+) -> None:  # fmt: skip
     chunk, group, chunks = tl.program_id(0), tl.program_id(1), tl.num_programs(0)
     others = tl.arange(0, GROUP_LANES)
     sizes = tl.load(running + others * chunks + chunks - 1, mask=others < group, other=0)

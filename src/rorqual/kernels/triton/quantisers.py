@@ -8,7 +8,9 @@ import triton.language as tl
 
 
 @triton.jit
-def _round(size, LARGEST: tl.constexpr, FRACTION_BITS: tl.constexpr, LOWEST_EXPONENT: tl.constexpr):
+def _round(
+    size: tl.tensor, LARGEST: tl.constexpr, FRACTION_BITS: tl.constexpr, LOWEST_EXPONENT: tl.constexpr
+) -> tl.tensor:
     """The nearest magnitude of a small float type, saturating. Adding a large power of two drops the low bits."""
     size = tl.where(size > LARGEST, LARGEST, size)
     exponent = tl.maximum(size.to(tl.int32, bitcast=True) >> 23, 127 + LOWEST_EXPONENT)
@@ -17,24 +19,24 @@ def _round(size, LARGEST: tl.constexpr, FRACTION_BITS: tl.constexpr, LOWEST_EXPO
 
 
 @triton.jit
-def _round_e4m3(size):
+def _round_e4m3(size: tl.tensor) -> tl.tensor:
     return _round(size, 448.0, 3, -6)
 
 
 @triton.jit
-def _round_e2m1(size):
+def _round_e2m1(size: tl.tensor) -> tl.tensor:
     return _round(size, 6.0, 1, 0)
 
 
 @triton.jit
-def _power_above(x):
+def _power_above(x: tl.tensor) -> tuple[tl.tensor, ...]:
     """The smallest power of two that is at least `x`, and its exact inverse."""
     bits = (x.to(tl.int32, bitcast=True) + 0x7FFFFF) & 0x7F800000
     return bits.to(tl.float32, bitcast=True), (0x7F000000 - bits).to(tl.float32, bitcast=True)
 
 
 @triton.jit
-def quantise(x, NAME: tl.constexpr, GROUP: tl.constexpr):
+def quantise(x: tl.tensor, NAME: tl.constexpr, GROUP: tl.constexpr) -> tl.tensor:
     """Quantise and dequantise an fp32 tile [rows, lanes]."""
     sizes = tl.abs(x).reshape(x.shape[0], x.shape[1] // GROUP, GROUP)
     largest = tl.max(sizes, 2, keep_dims=True)

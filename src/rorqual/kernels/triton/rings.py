@@ -11,8 +11,9 @@ BLOCK_ROWS = 1024
 
 @triton.jit(do_not_specialize=["tokens", "first_fresh", "length"])
 def _look_back(
-    positions, slots, befores, floors, out, tokens, first_fresh, length, COUNT: tl.constexpr, BLOCK: tl.constexpr
-):
+    positions: tl.tensor, slots: tl.tensor, befores: tl.tensor, floors: tl.tensor, out: tl.tensor, tokens: tl.tensor,
+    first_fresh: tl.tensor, length: tl.tensor, COUNT: tl.constexpr, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
     place = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
     token, back = (place // COUNT).to(tl.int32), (COUNT - 1 - place % COUNT).to(tl.int32)
     inside = token < tokens

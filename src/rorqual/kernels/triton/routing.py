@@ -11,7 +11,7 @@ TILE_LOGITS = 512
 
 
 @triton.jit
-def _score(logit):
+def _score(logit: tl.tensor) -> tuple[tl.tensor, ...]:
     """The root of the softplus, and its derivative. Neither divides by a softplus that has underflowed."""
     small = tl.exp(-tl.minimum(tl.abs(logit), 20.0))
     # log(1 + small), corrected for what the addition rounds away.
@@ -25,9 +25,10 @@ def _score(logit):
 
 @triton.jit(do_not_specialize=["tokens"])
 def _route(
-    logits, text_bias, image_bias, is_image, chosen, weights, tokens, total,
-    EXPERTS: tl.constexpr, K: tl.constexpr, ROWS: tl.constexpr, LANES: tl.constexpr, K_LANES: tl.constexpr,
-):  # fmt: skip
+    logits: tl.tensor, text_bias: tl.tensor, image_bias: tl.tensor, is_image: tl.tensor, chosen: tl.tensor,
+    weights: tl.tensor, tokens: tl.tensor, total: tl.tensor, EXPERTS: tl.constexpr, K: tl.constexpr, ROWS: tl.constexpr,
+    LANES: tl.constexpr, K_LANES: tl.constexpr,
+) -> None:  # fmt: skip
     token = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     expert, term = tl.arange(0, LANES)[None, :], tl.arange(0, K_LANES)[None, :]
     real = expert < EXPERTS
@@ -52,9 +53,10 @@ def _route(
 
 @triton.jit(do_not_specialize=["tokens", "token_stride", "term_stride"])
 def _route_gradient(
-    logits, chosen, d_weights, d_logits, tokens, token_stride, term_stride, total,
-    EXPERTS: tl.constexpr, K: tl.constexpr, ROWS: tl.constexpr, LANES: tl.constexpr,
-):  # fmt: skip
+    logits: tl.tensor, chosen: tl.tensor, d_weights: tl.tensor, d_logits: tl.tensor, tokens: tl.tensor,
+    token_stride: tl.tensor, term_stride: tl.tensor, total: tl.tensor, EXPERTS: tl.constexpr, K: tl.constexpr,
+    ROWS: tl.constexpr, LANES: tl.constexpr,
+) -> None:  # fmt: skip
     token = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     expert = tl.arange(0, LANES)[None, :]
     inside = (token < tokens) & (expert < EXPERTS)

@@ -43,8 +43,9 @@ def scatter(total: Tensor, parts: Tensor, unions: Unions, stretch: range) -> Non
 
 @triton.jit(do_not_specialize=["first_group"])
 def _scatter_kernel(
-    total, parts, order, starts, first_group, WIDTH: tl.constexpr, CHANNELS: tl.constexpr, PARTS: tl.constexpr
-):
+    total: tl.tensor, parts: tl.tensor, order: tl.tensor, starts: tl.tensor, first_group: tl.tensor,
+    WIDTH: tl.constexpr, CHANNELS: tl.constexpr, PARTS: tl.constexpr,
+) -> None:  # fmt: skip
     SLICES: tl.constexpr = (WIDTH + CHANNELS - 1) // CHANNELS
     # Early rows are the most popular, and their programs start first.
     row, channel = tl.program_id(0) // SLICES, tl.program_id(0) % SLICES * CHANNELS + tl.arange(0, CHANNELS)

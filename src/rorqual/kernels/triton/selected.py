@@ -64,10 +64,11 @@ class _SelectedScores(torch.autograd.Function):
 
 @triton.jit(do_not_specialize=["tokens"])
 def _forward_kernel(
-    queries, head_weights, keys, scores, tokens, scores_width, counts, rows, all_readers, capacity, columns,
-    HEADS: tl.constexpr, PADDED_HEADS: tl.constexpr, GROUP: tl.constexpr,
-    WIDTH: tl.constexpr, PADDED_WIDTH: tl.constexpr, BLOCK: tl.constexpr,
-):  # fmt: skip
+    queries: tl.tensor, head_weights: tl.tensor, keys: tl.tensor, scores: tl.tensor, tokens: tl.tensor,
+    scores_width: tl.tensor, counts: tl.tensor, rows: tl.tensor, all_readers: tl.tensor, capacity: tl.tensor,
+    columns: tl.tensor, HEADS: tl.constexpr, PADDED_HEADS: tl.constexpr, GROUP: tl.constexpr, WIDTH: tl.constexpr,
+    PADDED_WIDTH: tl.constexpr, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
     group = tl.program_id(0).to(tl.int64)
     line, _, _, live, _ = lines_of(group, tokens, HEADS, GROUP, PADDED_HEADS)
     count = tl.load(counts + group)
@@ -85,11 +86,12 @@ def _forward_kernel(
 
 @triton.jit(do_not_specialize=["first_group", "tokens"])
 def _backward_kernel(
-    queries, head_weights, keys, d_scores, d_queries, d_weights, parts, first_group,
-    tokens, scores_width, counts, rows, all_readers, capacity, columns,
-    HEADS: tl.constexpr, PADDED_HEADS: tl.constexpr, GROUP: tl.constexpr,
-    WIDTH: tl.constexpr, PADDED_WIDTH: tl.constexpr, BLOCK: tl.constexpr,
-):  # fmt: skip
+    queries: tl.tensor, head_weights: tl.tensor, keys: tl.tensor, d_scores: tl.tensor, d_queries: tl.tensor,
+    d_weights: tl.tensor, parts: tl.tensor, first_group: tl.tensor, tokens: tl.tensor, scores_width: tl.tensor,
+    counts: tl.tensor, rows: tl.tensor, all_readers: tl.tensor, capacity: tl.tensor, columns: tl.tensor,
+    HEADS: tl.constexpr, PADDED_HEADS: tl.constexpr, GROUP: tl.constexpr, WIDTH: tl.constexpr,
+    PADDED_WIDTH: tl.constexpr, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
     LINES: tl.constexpr = GROUP * PADDED_HEADS
     SCALE: tl.constexpr = (WIDTH * HEADS) ** -0.5
     group = (first_group + tl.program_id(0)).to(tl.int64)

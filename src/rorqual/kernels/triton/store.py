@@ -13,7 +13,10 @@ from rorqual.kernels.triton.quantisers import quantise
 
 
 @triton.jit
-def _rotate(x, turns, token, channel, inside, WIDTH: tl.constexpr, ROTARY: tl.constexpr, BACK: tl.constexpr):
+def _rotate(
+    x: tl.tensor, turns: tl.tensor, token: tl.tensor, channel: tl.tensor, inside: tl.tensor, WIDTH: tl.constexpr,
+    ROTARY: tl.constexpr, BACK: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
     turning = channel >= WIDTH - ROTARY
     turn = tl.load(turns + token * ROTARY + (channel - (WIDTH - ROTARY)), mask=inside & turning, other=0.0)
     cos, sin = turn.reshape(x.shape[0], x.shape[1] // 2, 2).split()
@@ -25,10 +28,10 @@ def _rotate(x, turns, token, channel, inside, WIDTH: tl.constexpr, ROTARY: tl.co
 
 @triton.jit(do_not_specialize=["count"])
 def _store(
-    x, gain, turns, rows, records, count, stride, eps,
-    WIDTH: tl.constexpr, HEADS: tl.constexpr, ROTARY: tl.constexpr, QUANTISER: tl.constexpr, GROUP: tl.constexpr,
-    ROWS: tl.constexpr, LANES: tl.constexpr,
-):  # fmt: skip
+    x: tl.tensor, gain: tl.tensor, turns: tl.tensor, rows: tl.tensor, records: tl.tensor, count: tl.tensor,
+    stride: tl.tensor, eps: tl.tensor, WIDTH: tl.constexpr, HEADS: tl.constexpr, ROTARY: tl.constexpr,
+    QUANTISER: tl.constexpr, GROUP: tl.constexpr, ROWS: tl.constexpr, LANES: tl.constexpr,
+) -> None:  # fmt: skip
     source = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     channel = tl.arange(0, LANES)[None, :]
     row = tl.load(rows + source, mask=source < count, other=-1).to(tl.int64)
@@ -46,9 +49,10 @@ def _store(
 
 @triton.jit(do_not_specialize=["count"])
 def _store_gradient(
-    x, gain, turns, rows, d_records, d_x, d_gains, count, stride, d_stride, eps,
-    WIDTH: tl.constexpr, HEADS: tl.constexpr, ROTARY: tl.constexpr, ROWS: tl.constexpr, LANES: tl.constexpr,
-):  # fmt: skip
+    x: tl.tensor, gain: tl.tensor, turns: tl.tensor, rows: tl.tensor, d_records: tl.tensor, d_x: tl.tensor,
+    d_gains: tl.tensor, count: tl.tensor, stride: tl.tensor, d_stride: tl.tensor, eps: tl.tensor, WIDTH: tl.constexpr,
+    HEADS: tl.constexpr, ROTARY: tl.constexpr, ROWS: tl.constexpr, LANES: tl.constexpr,
+) -> None:  # fmt: skip
     channel = tl.arange(0, LANES)[None, :]
     if gain is not None:
         gains = tl.load(gain + channel, mask=channel < WIDTH, other=0.0).to(tl.float32)

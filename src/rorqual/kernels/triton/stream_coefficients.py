@@ -47,27 +47,29 @@ def _sizes(config: Config) -> dict[str, int]:
 
 
 @triton.jit
-def _axes(TOKENS: tl.constexpr, SIDE: tl.constexpr):
+def _axes(TOKENS: tl.constexpr, SIDE: tl.constexpr) -> tuple[tl.tensor, ...]:
     """The indices of a tile [token, source, destination]. Read and write weights have a single source."""
     token = tl.program_id(0).to(tl.int64) * TOKENS + tl.arange(0, TOKENS)
     return token[:, None, None], tl.arange(0, SIDE)[None, :, None], tl.arange(0, SIDE)[None, None, :]
 
 
 @triton.jit
-def _logits(mixes, scale, base, place, is_place, is_token):
+def _logits(
+    mixes: tl.tensor, scale: tl.tensor, base: tl.tensor, place: tl.tensor, is_place: tl.tensor, is_token: tl.tensor
+) -> tuple[tl.tensor, ...]:
     mix = tl.load(mixes + place, is_token & is_place, 0.0)
     return mix, tl.load(scale) * mix + tl.load(base + place, is_place, 0.0)
 
 
 @triton.jit
-def _softmax(logits, is_destination):
+def _softmax(logits: tl.tensor, is_destination: tl.tensor) -> tl.tensor:
     logits = tl.where(is_destination, logits, float("-inf"))
     powers = tl.exp(logits - tl.max(logits, 2, keep_dims=True))
     return powers / tl.sum(powers, 2, keep_dims=True)
 
 
 @triton.jit
-def _normalise(matrix, is_real, eps, AXIS: tl.constexpr):
+def _normalise(matrix: tl.tensor, is_real: tl.tensor, eps: tl.tensor, AXIS: tl.constexpr) -> tuple[tl.tensor, ...]:
     """Half a round, and its divisors. Padding is divided by one, since `eps` may be zero."""
     sums = tl.sum(matrix, AXIS, keep_dims=True) + tl.where(is_real, eps, 1.0)
     return matrix * (1.0 / sums), sums
@@ -75,9 +77,9 @@ def _normalise(matrix, is_real, eps, AXIS: tl.constexpr):
 
 @triton.jit(do_not_specialize=["tokens"])
 def _coefficients(
-    mixes, scale, base, out, read_out, tokens, eps, N: tl.constexpr, SIDE: tl.constexpr, ROUNDS: tl.constexpr,
-    TOKENS: tl.constexpr,
-):  # fmt: skip
+    mixes: tl.tensor, scale: tl.tensor, base: tl.tensor, out: tl.tensor, read_out: tl.tensor, tokens: tl.tensor,
+    eps: tl.tensor, N: tl.constexpr, SIDE: tl.constexpr, ROUNDS: tl.constexpr, TOKENS: tl.constexpr,
+) -> None:  # fmt: skip
     token, source, destination = _axes(TOKENS, SIDE)
     is_token, is_source, is_destination = token < tokens, source < N, destination < N
     row, is_weight = token * (N * (N + 2)), is_token & is_destination
@@ -97,7 +99,10 @@ def _coefficients(
 
 
 @triton.jit
-def _sinkhorn_backward(softmax, gradient, is_source, is_destination, eps, ROUNDS: tl.constexpr):
+def _sinkhorn_backward(
+    softmax: tl.tensor, gradient: tl.tensor, is_source: tl.tensor, is_destination: tl.tensor, eps: tl.tensor,
+    ROUNDS: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
     """The gradient of the logits.
 
     The rounds run again, unrolled so that their divisors stay in registers. Multiplying by those undoes the rounds one
@@ -118,9 +123,10 @@ def _sinkhorn_backward(softmax, gradient, is_source, is_destination, eps, ROUNDS
 
 @triton.jit(do_not_specialize=["tokens"])
 def _coefficients_backward(
-    mixes, inverse, scale, base, parts, d_products, shrink, d_parameters, tokens, eps, joined_width,
+    mixes: tl.tensor, inverse: tl.tensor, scale: tl.tensor, base: tl.tensor, parts: tl.tensor, d_products: tl.tensor,
+    shrink: tl.tensor, d_parameters: tl.tensor, tokens: tl.tensor, eps: tl.tensor, joined_width: tl.tensor,
     PARTS: tl.constexpr, N: tl.constexpr, SIDE: tl.constexpr, ROUNDS: tl.constexpr, TOKENS: tl.constexpr,
-):  # fmt: skip
+) -> None:  # fmt: skip
     MIXES: tl.constexpr = N * (N + 2)
     token, source, destination = _axes(TOKENS, SIDE)
     is_token, is_source, is_destination = token < tokens, source < N, destination < N

@@ -39,9 +39,9 @@ def _sizes(fn: Tensor) -> dict[str, int]:
 
 @triton.jit(do_not_specialize=["tokens"])
 def _project(
-    joined, fn, mixes, inverse, tokens, eps, MIXES: tl.constexpr, PADDED: tl.constexpr, WIDTH: tl.constexpr,
-    TOKENS: tl.constexpr, COLUMNS: tl.constexpr,
-):  # fmt: skip
+    joined: tl.tensor, fn: tl.tensor, mixes: tl.tensor, inverse: tl.tensor, tokens: tl.tensor, eps: tl.tensor,
+    MIXES: tl.constexpr, PADDED: tl.constexpr, WIDTH: tl.constexpr, TOKENS: tl.constexpr, COLUMNS: tl.constexpr,
+) -> None:  # fmt: skip
     token = tl.program_id(0).to(tl.int64) * TOKENS + tl.arange(0, TOKENS)
     mix = tl.arange(0, PADDED)[None, :]
     is_token = token[:, None] < tokens
@@ -65,9 +65,10 @@ def _project(
 
 @triton.jit(do_not_specialize=["tokens"])
 def _project_backward(
-    joined, fn, d_products, shrink, d_joined, d_fn, tokens, MIXES: tl.constexpr, PADDED: tl.constexpr,
-    WIDTH: tl.constexpr, TOKENS: tl.constexpr, COLUMNS: tl.constexpr, STAGES: tl.constexpr,
-):  # fmt: skip
+    joined: tl.tensor, fn: tl.tensor, d_products: tl.tensor, shrink: tl.tensor, d_joined: tl.tensor, d_fn: tl.tensor,
+    tokens: tl.tensor, MIXES: tl.constexpr, PADDED: tl.constexpr, WIDTH: tl.constexpr, TOKENS: tl.constexpr,
+    COLUMNS: tl.constexpr, STAGES: tl.constexpr,
+) -> None:  # fmt: skip
     """A program owns some columns, and a share of the tokens."""
     column = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
     mix = tl.arange(0, PADDED)

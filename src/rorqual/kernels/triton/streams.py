@@ -132,22 +132,24 @@ def _backward_programs(streams: Tensor) -> int:
 
 
 @triton.jit
-def _columns(CHUNKS: tl.constexpr, COLUMNS: tl.constexpr):
+def _columns(CHUNKS: tl.constexpr, COLUMNS: tl.constexpr) -> tl.tensor:
     return tl.arange(0, CHUNKS)[:, None] * COLUMNS + tl.arange(0, COLUMNS)[None, :]
 
 
 @triton.jit
-def _load_row(rows, row, column, WIDTH: tl.constexpr):
+def _load_row(rows: tl.tensor, row: tl.tensor, column: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
     return tl.load(rows + row * WIDTH + column, column < WIDTH, 0.0).to(tl.float32)
 
 
 @triton.jit
-def _store_row(rows, row, column, values, WIDTH: tl.constexpr):
+def _store_row(rows: tl.tensor, row: tl.tensor, column: tl.tensor, values: tl.tensor, WIDTH: tl.constexpr) -> None:
     tl.store(rows + row * WIDTH + column, values, column < WIDTH)
 
 
 @triton.jit
-def _load_streams(streams, token, column, N: tl.constexpr, WIDTH: tl.constexpr):
+def _load_streams(
+    streams: tl.tensor, token: tl.tensor, column: tl.tensor, N: tl.constexpr, WIDTH: tl.constexpr
+) -> tl.tensor:
     rows = ()
     for stream in tl.static_range(N):
         rows += (_load_row(streams, token * N + stream, column, WIDTH),)
@@ -155,7 +157,7 @@ def _load_streams(streams, token, column, N: tl.constexpr, WIDTH: tl.constexpr):
 
 
 @triton.jit
-def _load_weights(first, COUNT: tl.constexpr, STRIDE: tl.constexpr):
+def _load_weights(first: tl.tensor, COUNT: tl.constexpr, STRIDE: tl.constexpr) -> tl.tensor:
     weights = ()
     for index in tl.static_range(COUNT):
         weights += (tl.load(first + index * STRIDE),)
@@ -163,7 +165,7 @@ def _load_weights(first, COUNT: tl.constexpr, STRIDE: tl.constexpr):
 
 
 @triton.jit
-def _weighted_sum(weights, rows):
+def _weighted_sum(weights: tl.tensor, rows: tl.tensor) -> tl.tensor:
     total = weights[0] * rows[0]
     for index in tl.static_range(1, len(rows)):
         total += weights[index] * rows[index]
@@ -171,7 +173,7 @@ def _weighted_sum(weights, rows):
 
 
 @triton.jit
-def _dots(row, others):
+def _dots(row: tl.tensor, others: tl.tensor) -> tl.tensor:
     """Each warp's part, [chunks], of the product of `row` with each of `others`."""
     parts = ()
     for index in tl.static_range(len(others)):
@@ -180,7 +182,7 @@ def _dots(row, others):
 
 
 @triton.jit
-def _store_parts(out, token, parts, CHUNKS: tl.constexpr):
+def _store_parts(out: tl.tensor, token: tl.tensor, parts: tl.tensor, CHUNKS: tl.constexpr) -> None:
     """Write to `out` [tokens, chunks, parts] in one store, since every store of a sum costs two barriers."""
     place = tl.arange(0, triton.next_power_of_2(len(parts)))[None, :]
     tile = parts[0][:, None]
@@ -190,12 +192,15 @@ def _store_parts(out, token, parts, CHUNKS: tl.constexpr):
 
 
 @triton.jit
-def _rounded(values, like):
+def _rounded(values: tl.tensor, like: tl.tensor) -> tl.tensor:
     return values.to(like.dtype.element_ty).to(tl.float32)
 
 
 @triton.jit
-def _store_norm(collapsed, gains, x, inverse, token, column, eps, WIDTH: tl.constexpr):
+def _store_norm(
+    collapsed: tl.tensor, gains: tl.tensor, x: tl.tensor, inverse: tl.tensor, token: tl.tensor, column: tl.tensor,
+    eps: tl.tensor, WIDTH: tl.constexpr,
+) -> None:  # fmt: skip
     collapsed = _rounded(collapsed, x)
     inverse_rms = tl.rsqrt(tl.sum(tl.sum(collapsed * collapsed, 1), 0) / WIDTH + eps)
     _store_row(x, token, column, collapsed * inverse_rms * gains, WIDTH)
@@ -203,7 +208,9 @@ def _store_norm(collapsed, gains, x, inverse, token, column, eps, WIDTH: tl.cons
 
 
 @triton.jit
-def _norm_backward(collapsed, gains, inverse_rms, d_x, WIDTH: tl.constexpr):
+def _norm_backward(
+    collapsed: tl.tensor, gains: tl.tensor, inverse_rms: tl.tensor, d_x: tl.tensor, WIDTH: tl.constexpr
+) -> tuple[tl.tensor, ...]:
     """The gradients of the norm's input and of its gain."""
     unit, d_unit = collapsed * inverse_rms, d_x * gains
     along = tl.sum(tl.sum(d_unit * unit, 1), 0) / WIDTH
@@ -212,9 +219,9 @@ def _norm_backward(collapsed, gains, inverse_rms, d_x, WIDTH: tl.constexpr):
 
 @triton.jit(do_not_specialize=["tokens"])
 def _read(
-    streams, weights, gain, x, inverse, tokens, eps, N: tl.constexpr, WIDTH: tl.constexpr, CHUNKS: tl.constexpr,
-    COLUMNS: tl.constexpr,
-):  # fmt: skip
+    streams: tl.tensor, weights: tl.tensor, gain: tl.tensor, x: tl.tensor, inverse: tl.tensor, tokens: tl.tensor,
+    eps: tl.tensor, N: tl.constexpr, WIDTH: tl.constexpr, CHUNKS: tl.constexpr, COLUMNS: tl.constexpr,
+) -> None:  # fmt: skip
     column = _columns(CHUNKS, COLUMNS)
     gains = _load_row(gain, 0, column, WIDTH)
     for token in range(tl.program_id(0).to(tl.int64), tokens, tl.num_programs(0)):
@@ -225,9 +232,10 @@ def _read(
 
 @triton.jit(do_not_specialize=["tokens"])
 def _read_backward(
-    streams, weights, gain, inverse, d_x, d_streams, d_weights, d_gain, tokens, N: tl.constexpr, WIDTH: tl.constexpr,
+    streams: tl.tensor, weights: tl.tensor, gain: tl.tensor, inverse: tl.tensor, d_x: tl.tensor, d_streams: tl.tensor,
+    d_weights: tl.tensor, d_gain: tl.tensor, tokens: tl.tensor, N: tl.constexpr, WIDTH: tl.constexpr,
     CHUNKS: tl.constexpr, COLUMNS: tl.constexpr,
-):  # fmt: skip
+) -> None:  # fmt: skip
     column = _columns(CHUNKS, COLUMNS)
     gains = _load_row(gain, 0, column, WIDTH)
     d_gains = tl.zeros_like(gains)
@@ -245,9 +253,10 @@ def _read_backward(
 
 @triton.jit(do_not_specialize=["tokens"])
 def _mix(
-    streams, output, weights, gain, new, x, inverse, tokens, eps, N: tl.constexpr, WIDTH: tl.constexpr,
-    CHUNKS: tl.constexpr, COLUMNS: tl.constexpr,
-):  # fmt: skip
+    streams: tl.tensor, output: tl.tensor, weights: tl.tensor, gain: tl.tensor, new: tl.tensor, x: tl.tensor,
+    inverse: tl.tensor, tokens: tl.tensor, eps: tl.tensor, N: tl.constexpr, WIDTH: tl.constexpr, CHUNKS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:  # fmt: skip
     """The write weights and the mixing matrix are one matrix [n + 1, n], whose first source is the output."""
     column = _columns(CHUNKS, COLUMNS)
     if gain is not None:
@@ -267,9 +276,10 @@ def _mix(
 
 @triton.jit(do_not_specialize=["tokens"])
 def _mix_backward(
-    streams, output, weights, gain, inverse, d_new, d_x, d_streams, d_output, d_weights, d_gain, tokens,
-    N: tl.constexpr, WIDTH: tl.constexpr, CHUNKS: tl.constexpr, COLUMNS: tl.constexpr,
-):  # fmt: skip
+    streams: tl.tensor, output: tl.tensor, weights: tl.tensor, gain: tl.tensor, inverse: tl.tensor, d_new: tl.tensor,
+    d_x: tl.tensor, d_streams: tl.tensor, d_output: tl.tensor, d_weights: tl.tensor, d_gain: tl.tensor,
+    tokens: tl.tensor, N: tl.constexpr, WIDTH: tl.constexpr, CHUNKS: tl.constexpr, COLUMNS: tl.constexpr,
+) -> None:  # fmt: skip
     """Each warp writes its own part of the coefficients' gradient, which spares n(n + 2) sums across warps.
 
     The new streams are neither read nor rebuilt: the next read is a weighted sum of the sources too.

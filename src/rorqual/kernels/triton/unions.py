@@ -107,9 +107,9 @@ def _unite(listed: Tensor, group: int, height: int) -> Unions:
 
 @triton.jit(do_not_specialize=["tokens", "height"])
 def _unite_kernel(
-    listed, counts, rows, readers, columns, tokens, height,
-    COUNT: tl.constexpr, GROUP: tl.constexpr, BITS: tl.constexpr, KEY: tl.constexpr,
-):  # fmt: skip
+    listed: tl.tensor, counts: tl.tensor, rows: tl.tensor, readers: tl.tensor, columns: tl.tensor, tokens: tl.tensor,
+    height: tl.tensor, COUNT: tl.constexpr, GROUP: tl.constexpr, BITS: tl.constexpr, KEY: tl.constexpr,
+) -> None:  # fmt: skip
     SIZE: tl.constexpr = 1 << BITS
     PADDED: tl.constexpr = SIZE // GROUP
     CAPACITY: tl.constexpr = GROUP * COUNT
@@ -132,7 +132,7 @@ def _unite_kernel(
 
 
 @triton.jit
-def _sort(keys, BITS: tl.constexpr):
+def _sort(keys: tl.tensor, BITS: tl.constexpr) -> tl.tensor:
     """A bitonic sort of 2^BITS keys. `tl.sort` is one too, but the interpreter runs it an element at a time."""
     for stage in tl.static_range(BITS):
         for step in tl.static_range(stage + 1):
@@ -141,7 +141,7 @@ def _sort(keys, BITS: tl.constexpr):
 
 
 @triton.jit
-def _exchange(keys, SIZE: tl.constexpr, APART: tl.constexpr, RUN: tl.constexpr):
+def _exchange(keys: tl.tensor, SIZE: tl.constexpr, APART: tl.constexpr, RUN: tl.constexpr) -> tl.tensor:
     """Order the keys that are `APART`. The direction changes after each `RUN` blocks of 2 * APART keys."""
     BLOCKS: tl.constexpr = SIZE // (2 * APART)
     pairs = tl.reshape(keys, (BLOCKS, 2, APART))
@@ -151,7 +151,9 @@ def _exchange(keys, SIZE: tl.constexpr, APART: tl.constexpr, RUN: tl.constexpr):
 
 
 @triton.jit
-def lines_of(group, tokens, HEADS: tl.constexpr, GROUP: tl.constexpr, PADDED_HEADS: tl.constexpr):
+def lines_of(
+    group: tl.tensor, tokens: tl.tensor, HEADS: tl.constexpr, GROUP: tl.constexpr, PADDED_HEADS: tl.constexpr
+) -> tuple[tl.tensor, ...]:
     """For each line of a group's tile: its row of [tokens * heads], token, head, whether it exists, and its bit."""
     at = tl.arange(0, GROUP * PADDED_HEADS)
     member, head = at // PADDED_HEADS, at % PADDED_HEADS
@@ -160,21 +162,29 @@ def lines_of(group, tokens, HEADS: tl.constexpr, GROUP: tl.constexpr, PADDED_HEA
 
 
 @triton.jit
-def load_rows(values, row, present, WIDTH: tl.constexpr, PADDED_WIDTH: tl.constexpr):
+def load_rows(
+    values: tl.tensor, row: tl.tensor, present: tl.tensor, WIDTH: tl.constexpr, PADDED_WIDTH: tl.constexpr
+) -> tl.tensor:
     """[rows, PADDED_WIDTH] of contiguous `values`, with zeros for what is absent."""
     channel = tl.arange(0, PADDED_WIDTH)[None, :]
     return tl.load(values + row.to(tl.int64)[:, None] * WIDTH + channel, present[:, None] & (channel < WIDTH), 0.0)
 
 
 @triton.jit
-def store_rows(values, row, present, tile, WIDTH: tl.constexpr, PADDED_WIDTH: tl.constexpr):
+def store_rows(
+    values: tl.tensor, row: tl.tensor, present: tl.tensor, tile: tl.tensor, WIDTH: tl.constexpr,
+    PADDED_WIDTH: tl.constexpr,
+) -> None:  # fmt: skip
     channel = tl.arange(0, PADDED_WIDTH)[None, :]
     at = values + row.to(tl.int64)[:, None] * WIDTH + channel
     tl.store(at, tile.to(values.dtype.element_ty), present[:, None] & (channel < WIDTH))
 
 
 @triton.jit
-def columns_of(columns, group, capacity, place, readers, GROUP: tl.constexpr):
+def columns_of(
+    columns: tl.tensor, group: tl.tensor, capacity: tl.tensor, place: tl.tensor, readers: tl.tensor,
+    GROUP: tl.constexpr,
+) -> tuple[tl.tensor, ...]:  # fmt: skip
     """Each [places, GROUP]: the tokens, where they list the places' rows, and whether they do."""
     member = tl.arange(0, GROUP)[None, :]
     token, listed = group * GROUP + member, ((readers[:, None] >> member) & 1) != 0
@@ -182,6 +192,6 @@ def columns_of(columns, group, capacity, place, readers, GROUP: tl.constexpr):
 
 
 @triton.jit
-def product(a, b, total=None):
+def product(a: tl.tensor, b: tl.tensor, total: tl.tensor = None) -> tl.tensor:
     """a @ b + total in fp32. Inputs in fp32 are not rounded to TF32."""
     return tl.dot(a, b, total, input_precision="ieee")
