@@ -9,7 +9,9 @@ from recipes.teacher.scripts import DOCUMENT, END, START
 _TURN = re.compile(f"{re.escape(START)}(user|assistant)\n(.*?){re.escape(END)}", re.DOTALL)
 _BROKEN = re.compile(r"[\ufffd\x00-\x08\x0b-\x1f]|<\||([^\s\d])\1{9}|https?://|\[[A-Z][a-z]+[A-Za-z' ]*\]")
 _IDENTITY = re.compile(r"smol ?lm|hugging ?face|openai|chatgpt|as an ai\b|i'm sorry for the confusion", re.I)
-_UNFIT = re.compile(r"\b(porn|rape[ds]?\b|fuck|shit|nigg|sexual|human races|racial differences|master race)", re.I)
+_UNFIT = re.compile(
+    r"\b(porn|rape[ds]?\b|fuck|shit|nigg|sex\b|sexual|human races|racial differences|master race)", re.I
+)
 _UNSEEN_TEXT = re.compile(r"\bthe (following|given|text|passage|article|provided)\b", re.I)
 _ASSISTANT_VOICE = re.compile(r"revised version|Here's an? |your (essay|text)|I hope this helps")
 _QUESTION = re.compile(r"(what|why|how|who|when|where|which|is|are|can|could|do|does|should)\b", re.I)
@@ -39,7 +41,7 @@ def is_request(text: str) -> bool:
 
 def is_answer(text: str, request: str) -> bool:
     outside = _CODE.sub("", text)
-    if not text or text.lower() == request.lower() or "```" in outside or loops(outside):
+    if not text or text.lower() in request.lower() or "```" in outside or loops(outside):
         return False
     if _BROKEN.search(text) or _IDENTITY.search(text) or _UNFIT.search(text):
         return False

@@ -187,7 +187,7 @@ GREETINGS = """
 """
 
 SMALL_TALK = """
-I{'m| am| feel} {sad|tired|stressed|lonely|nervous|worried|sick|upset}{| today}. => I'm sorry to hear that. {Would|You|It}
+I{'m| am| feel} {sad|tired|stressed|lonely|nervous|sick|upset}{| today}. => I'm sorry to hear that. {Would|You|It}
 I{'m| am| feel} {happy|great|excited|good}{| today}{.|!} => {That's great|I'm glad} to hear
 I'm {bored|hungry}. => {You could|How about|Why not}
 I {like|love|really enjoy} {many}. => {That's great!|Nice!} {What|Do you}
@@ -238,7 +238,7 @@ The {Battle|University|Treaty|Church|Museum|Bank} of {bare} {was|is}
 «{title}¶¶»{According to|A new study|Scientists have|For centuries,|In recent years,|Last year,|One of the}
 «On {title}¶by {name} {surname}¶¶»{I have often thought about|When I was a child,|We forget that|Consider} {many}
 «Opinion: {title}¶by {name} {surname}¶¶»{It is|There is|Nobody|If you|Some years ago|For all the|Last week}
-«Question: How {do} {many} work?¶¶Best answer:¶»{Well,|I think|It depends|Basically,|The short answer|In my}
+{Basically,|As far as I know,|The short answer is that|In my experience,|The thing about it is that} {many}
 «Posted in: {many}¶¶»{I've been|So I|Last week|My|I was|I don't|You can|The problem}
 «The {title}: a novel¶¶Chapter {1|2|7|XII}¶¶»{"|"I|"What|It was|She|He|When {name}|{name} had|Mrs. {surname}|I had}
 «A short story¶¶»{{name} looked at|He had never seen|She thought about|They found|That night,} the {bare}
