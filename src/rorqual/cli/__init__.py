@@ -6,7 +6,8 @@ from typing import Annotated
 import typer
 
 import rorqual
-from rorqual.cli import bench, chat, generate, terminal
+from rorqual.cli import bench, chat, generate, terminal, train
+from rorqual.cli.eval import evaluate
 from rorqual.cli.options import with_groups
 
 app = typer.Typer(
@@ -18,6 +19,8 @@ app = typer.Typer(
 )
 app.command()(with_groups(generate.generate))
 app.command()(with_groups(chat.chat))
+app.command("eval")(with_groups(evaluate))
+app.command(cls=train.Command)(train.train)
 app.command()(with_groups(bench.bench))
 
 

@@ -58,8 +58,11 @@ def sources_for(stage: Stage, sets: Mapping[str, DataSet]) -> dict[str, Source]:
     for name, data in sets.items():
         corpus = documents_for(stage, data.held_out if stage.kind == "calibration" else data.training)
         portion = stage.mix.get(name) if stage.mix else Portion(share=corpus.tokens)
-        usable = len(corpus.captions() if stage.kind == "contrastive" else corpus)
-        if portion is not None and portion.share and usable:
-            score_prompts = stage.score_prompts if portion.score_prompts is None else portion.score_prompts
-            sources[name] = Source(corpus, portion.share, score_prompts and not stage.own_samples, portion.weight)
+        if portion is None or not portion.share:
+            continue
+        score_prompts = stage.score_prompts if portion.score_prompts is None else portion.score_prompts
+        score_prompts &= not stage.own_samples  # The sampler finds the prompts by what is not scored.
+        pieces, *_ = corpus.cut(stage.length, score_prompts=score_prompts)
+        if len(corpus.captions() if stage.kind == "contrastive" else pieces):
+            sources[name] = Source(corpus, portion.share, score_prompts, portion.weight)
     return sources

@@ -3,7 +3,7 @@
 import dataclasses
 import logging
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from rorqual.cache.memory import group_tokens
@@ -15,6 +15,9 @@ from rorqual.train.recipe import Recipe, Stage, scale_steps
 from rorqual.train.schedule import Schedule
 
 log = logging.getLogger(__name__)
+
+MANY_PASSES = 20
+_NO_TEACHER = "there is no teacher"
 
 
 @dataclass(frozen=True)
@@ -42,40 +45,73 @@ def plan_stages(
     recipe: Recipe, config: Config, sets: Mapping[str, DataSet], steps: int | None, teachers: Mapping[str, Config]
 ) -> Plan:
     """`teachers` has the config of each stage's teacher, if that is a checkpoint."""
-    kept, sources, skipped, owners = [], {}, {}, {}
-    owner, latest = recipe.stages[0], dict[str, str | None]()  # For each stage, the last by then to train the backbone.
+    fitted, sources, skipped = {}, {}, {}
     for stage in recipe.stages:
-        owner = owners[stage.name] = owner if stage.schedule is None else stage
+        stage = _with_length(stage, config, teachers.get(stage.name, config))
         sources[stage.name] = sources_for(stage, sets)
-        teacher_stage = None if stage.name in teachers else latest.get(stage.teacher_stage or "")
-        stage = _with_parts(dataclasses.replace(stage, teacher_stage=teacher_stage), config, sources[stage.name])
+        fitted[stage.name] = stage = _with_parts(stage, config, sources[stage.name])
         if reason := _why_skipped(stage, config, sources[stage.name], sets, stage.name in teachers):
             skipped[stage.name] = reason
-            log.warning("Skipping the stage %s: %s.", stage.name, reason)
-        else:
-            kept.append(_with_length(stage, config, teachers.get(stage.name, config)))
-            if absent := [name for name, part in stage.mix.items() if part.share and name not in sources[stage.name]]:
-                log.warning("The stage %s goes without %s, which the data lacks.", stage.name, ", ".join(absent))
-        latest[stage.name] = next((each.name for each in kept[::-1] if each.backbone and not each.has_stand_in), None)
+    stepping = [name for name, stage in fitted.items() if stage.steps and name not in skipped]
+    for name in sorted(stepping, key=lambda name: -fitted[name].steps)[steps or len(stepping) :]:
+        skipped[name] = "--steps leaves it no step"
+
+    kept, latest = [], dict[str, str | None]()  # For each stage, the last by then that trains the backbone.
+    for name, stage in fitted.items():
+        teacher_stage = None if name in teachers else latest.get(stage.teacher_stage or "")
+        if stage.kind == "distillation" and name not in teachers and teacher_stage is None:
+            skipped.setdefault(name, _NO_TEACHER)
+        if name not in skipped:
+            kept.append(dataclasses.replace(stage, teacher_stage=teacher_stage))
+        latest[name] = next((each.name for each in kept[::-1] if each.backbone and not each.has_stand_in), None)
+
+    stages = tuple(kept) if steps is None else scale_steps(tuple(kept), steps)
+    plan = Plan(_with_schedules(stages, recipe, sources), skipped)
+    _announce(plan, recipe, sets)
     if not kept:
         raise TrainingError("Every stage was skipped. Give the data that the recipe needs, or use another recipe.")
-    for name in sets:
-        if not any(name in sources[stage.name] for stage in kept):
-            log.warning("No stage trains on the data set %s. Name it in a stage's mix.", name)
-
-    stages, planned = tuple(kept) if steps is None else scale_steps(tuple(kept), steps), []
-    for place, stage in enumerate(stages):
-        owner = owners[stage.name]
-        shared = [each.steps if owners[each.name] is owner else 0 for each in stages]
-        planned.append(
-            Planned(stage, sources[stage.name], owner.schedule or Schedule(), sum(shared[:place]), sum(shared))
-        )
-    return Plan(planned, skipped)
+    return plan
 
 
 def page_tokens(*configs: Config) -> int:
     """Documents start at multiples of this, so that no group of any of these models holds two of them."""
     return math.lcm(*map(group_tokens, configs))
+
+
+def _with_schedules(stages: Sequence[Stage], recipe: Recipe, sources: Mapping[str, dict[str, Source]]) -> list[Planned]:
+    """A schedule spans those of its stages that run, even if the one that set it does not."""
+    owner, owners, planned = recipe.stages[0], {}, []
+    for stage in recipe.stages:
+        owner = owners[stage.name] = owner if stage.schedule is None else stage
+    for place, stage in enumerate(stages):
+        schedule = owners[stage.name].schedule or Schedule()
+        shared = [each.steps if owners[each.name] is owners[stage.name] else 0 for each in stages]
+        planned.append(Planned(stage, sources[stage.name], schedule, sum(shared[:place]), sum(shared)))
+    return planned
+
+
+def _announce(plan: Plan, recipe: Recipe, sets: Mapping[str, DataSet]) -> None:
+    """Says wherever the run will not be what the recipe or the user may expect."""
+    for name, reason in plan.skipped.items():
+        log.warning("Skipping the stage %s: %s.", name, reason)
+    lengths, passes = {stage.name: stage.length for stage in recipe.stages}, dict[str, float]()
+    for stage, sources in ((planned.stage, planned.sources) for planned in plan.stages):
+        if stage.length != lengths[stage.name]:
+            log.warning("To suit the model, the stage %s has length %d.", stage.name, stage.length)
+        if absent := [name for name, portion in stage.mix.items() if portion.share and name not in sources]:
+            log.warning("The stage %s goes without %s, which the data lacks.", stage.name, ", ".join(absent))
+        tokens = stage.steps * stage.batches * stage.sequences * stage.length * (stage.kind == "language")
+        for name, source in sources.items():
+            share = source.share / sum(each.share for each in sources.values())
+            passes[name] = passes.get(name, 0) + share * tokens / source.corpus.tokens
+    for name in sets if plan.stages else ():
+        if name not in passes:
+            log.warning("No stage trains on the data set %s. Name it in a stage's mix.", name)
+        elif passes[name] > MANY_PASSES:
+            log.warning(
+                f"The run reads the set '{name}' about {passes[name]:,.0f} times, so expect the model to learn it by "
+                "heart. More data or fewer --steps would help it on other text."
+            )
 
 
 def _with_parts(stage: Stage, config: Config, sources: Mapping[str, Source]) -> Stage:
@@ -99,12 +135,13 @@ def _why_skipped(
     if stage.has_stand_in and config.vision is None:
         return "the model has no vision"
     if stage.kind == "distillation" and not has_teacher and stage.teacher_stage is None:
-        return "there is no teacher"
+        return _NO_TEACHER
     if stage.mix and not stage.mix.keys() & sets.keys():
         return f"there is no data named {' or '.join(stage.mix)} (give it as --data {next(iter(stage.mix))}=PATH)"
     if not sources:
-        kind = stage.only if stage.only != "all" else "documents that it can use"
-        return f"{'the held-out' if stage.kind == 'calibration' else 'its'} data has no {kind}"
+        kind = stage.only if stage.only != "all" else "documents"
+        whose = "the held-out" if stage.kind == "calibration" else "its"
+        return f"{whose} data has no {kind} that it can learn from"
     if not stage.rates and stage.kind != "calibration":
         return "it trains only parts that the model lacks, or that the data does not reach"
     return None
@@ -115,6 +152,4 @@ def _with_length(stage: Stage, config: Config, teacher: Config) -> Stage:
     length = min(stage.length, config.max_position_embeddings, teacher.max_position_embeddings) // page * page
     if length < 2:
         raise TrainingError(f"stage {stage.name}: length must be at least {page}, the model's longest group.")
-    if length != stage.length:
-        log.warning("To suit the model, the stage %s has length %d, not %d.", stage.name, length, stage.length)
     return dataclasses.replace(stage, length=length)

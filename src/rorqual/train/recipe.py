@@ -5,7 +5,6 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from rorqual.config import Config
-from rorqual.errors import TrainingError
 from rorqual.train.groups import Optimizer, Tables
 from rorqual.train.schedule import Schedule
 from rorqual.train.switches import Switches
@@ -102,8 +101,7 @@ class Recipe:
 def scale_steps(stages: tuple[Stage, ...], total: int) -> tuple[Stage, ...]:
     """The stages with `total` steps among them, in their old proportions as nearly as one step for each allows."""
     wanted = {place: stage.steps for place, stage in enumerate(stages) if stage.steps}
-    if total < len(wanted):
-        raise TrainingError(f"--steps is {total}, but {len(wanted)} stages will run, and each needs a step.")
+    assert total >= len(wanted)
     exact = {place: steps * total / sum(wanted.values()) for place, steps in wanted.items()}
     given = {place: max(1, int(steps)) for place, steps in exact.items()}
     while given and (excess := sum(given.values()) - total):
