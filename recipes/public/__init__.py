@@ -1,0 +1,1 @@
+"""Fetches and cleans the openly licensed human data."""

@@ -1,0 +1,1 @@
+"""Scores a finished model on data and wordings that its training never uses."""

@@ -1,0 +1,129 @@
+"""Recall by distance and style, and the same with global attention removed."""
+
+import dataclasses
+import itertools
+import random
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+
+import torch
+
+import rorqual
+from recipes import records
+from recipes.public.cleaning import sentences
+from recipes.records import Record, assistant, system, user
+from recipes.scores.chat import QUESTIONS
+from recipes.scores.subject import Subject, share, show
+from rorqual.engine.plan import Limits, make_plan
+from rorqual.evaluation.scores import tokenizer_of
+
+STYLES = ("chat", "document", "monotony", "system", "distractors")
+DISTANCES, QUICK_DISTANCES = (150, 500, 1000, 2000, 3000, 4000), (200, 1000, 4000)
+
+_NUMBERS = [str(number) for number in range(1000, 100_000, 37)]
+_NAMES = ["Biscuit", "Marigold", "Thaddeus", "Pickle", "Juniper", "Oswin", "Nutmeg", "Philippa", "Zorblat", "Waffles"]
+_WORDS = ["lantern", "marmalade", "tundra", "saffron", "compass", "velvet", "pebble", "harbor", "walnut", "thimble"]
+_TOWNS = ["Tromso", "Valparaiso", "Ljubljana", "Timbuktu", "Dunedin", "Galway", "Porto", "Halifax", "Bergen"]
+_FACTS = (
+    (
+        "Quick note before anything else: the bike lock combination is {}.",
+        "What's the bike lock combination?",
+        _NUMBERS,
+    ),
+    ("We've got a ferret at home and his name is {}.", "What's our ferret's name?", _NAMES),
+    ("Hang on to this for me. The clubhouse password is {}.", "I've lost the clubhouse password, what was it?", _WORDS),
+    ("These days I live in {}, near the station.", "Can you say where I live?", _TOWNS),
+    ("Jot this down: my library card number is {}.", "Right, so what was my library card number?", _NUMBERS),
+    ("In case it matters, the name of the lighthouse keeper is {}.", "What's the lighthouse keeper called?", _NAMES),
+    ("Tonight's watchword is {}; keep it safe.", "Which watchword did I give you?", _WORDS),
+)
+_MONOTONY = ("The river flows past the mill.", "Clouds drift over the hills.", "A cart rolls down the lane.")
+
+Case = tuple[str, int, list[Record], str]
+"""A style, a distance, the conversation and the value that must be in the answer."""
+
+
+def measure(subject: Subject) -> dict:
+    return _score(subject.engine, list(_cases(subject, 2 if subject.quick else 14)))
+
+
+def without_global_attention(subject: Subject) -> dict:
+    """Every indexer selects nothing, so only the windows are left."""
+    info = subject.engine.info
+    with subject.loader(drafter=False) as loader:
+
+        class Windowed(type(loader.numerics.ops)):
+            def locate(self, picks, columns):
+                return torch.full_like(picks, -1)
+
+        loader = dataclasses.replace(loader, numerics=dataclasses.replace(loader.numerics, ops=Windowed()))
+        plan = make_plan(loader, Limits(info.max_model_len, info.max_num_seqs))
+        with rorqual.Engine._of(loader.load(), plan, tokenizer_of(subject.engine)) as engine:
+            return _score(engine, list(_cases(subject, 1 if subject.quick else 4)))
+
+
+def _score(engine: rorqual.Engine, cases: list[Case]) -> dict:
+    outputs = engine.generate_many([messages for _, _, messages, _ in cases], max_tokens=40, temperature=0)
+    groups, shown = defaultdict(list), defaultdict(int)
+    for (style, distance, messages, value), output in zip(cases, outputs, strict=True):
+        right = value.lower() in output.text.lower()
+        for group in ("all", f"distance_{distance}", style):
+            groups[group].append(right)
+        shown[right] += 1
+        if shown[right] <= (2 if right else 6):
+            show(f"{style} at {distance}, wanting {value}", messages[-1]["content"][-60:], output.text)
+    return {group: share(groups[group]) for group in sorted(groups, key=lambda name: (name in STYLES, len(name)))}
+
+
+def _cases(subject: Subject, repeats: int) -> Iterator[Case]:
+    rng, tokenizer, facts = random.Random(0), tokenizer_of(subject.engine), itertools.cycle(_FACTS)
+    paths = sorted((subject.heldout or subject.public / "heldout").glob("*.jsonl*"))
+    paragraphs = [text for path in paths for record in records.read(path) for text in record["text"].split("\n\n")]
+    paragraphs = [text for text in paragraphs if len(text) < 1200]
+
+    def count(text: str) -> int:
+        return len(tokenizer.encode_plain(text))
+
+    for distance, style in itertools.product(QUICK_DISTANCES if subject.quick else DISTANCES, STYLES):
+        for _ in range(repeats):
+            plant, question, values = next(facts)
+            value = rng.choice(values)
+            rivals = rng.sample([fact for fact in _FACTS if fact[0] != plant], 3 * (style == "distractors"))
+            others = [text.format(rng.choice([v for v in pool if v != value])) for text, _, pool in rivals]
+            room = distance - count(question) - sum(count(text) + 10 for text in others) - 20
+            messages = _lay_out(style, plant.format(value), question, others, room, paragraphs, count, rng)
+            yield style, distance, messages, value
+
+
+def _lay_out(
+    style: str,
+    plant: str,
+    question: str,
+    others: list[str],
+    room: int,
+    paragraphs: list[str],
+    count: Callable[[str], int],
+    rng: random.Random,
+) -> list[Record]:
+    """The fact, `room` tokens of filler, and the question."""
+    if style in ("document", "monotony"):
+        prose = (line for _ in itertools.count() for line in sentences(rng.choice(paragraphs)))
+        lines = _within(prose if style == "document" else itertools.cycle(_MONOTONY), lambda s: count(" " + s), room)
+        return [user(" ".join([plant, *lines]) + "\n\n" + question)]
+    talk = ((rng.choice(QUESTIONS), " ".join(sentences(rng.choice(paragraphs))[:3])) for _ in itertools.count())
+    exchanges = _within(talk, lambda pair: count(pair[0]) + count(pair[1]) + 4, room)
+    for text in others:
+        exchanges.insert(rng.randint(0, len(exchanges)), (text, "Righto."))
+    opening = [system(plant)] if style == "system" else [user(plant), assistant("Fine, I have that.")]
+    return [*opening, *(turn for said, reply in exchanges for turn in (user(said), assistant(reply))), user(question)]
+
+
+def _within(pieces: Iterator, cost: Callable, room: int) -> list:
+    kept = []
+    for piece in itertools.islice(pieces, 2000):
+        if room < 30:
+            break
+        if (size := cost(piece)) <= room:
+            kept.append(piece)
+            room -= size
+    return kept

@@ -1,0 +1,1 @@
+"""Makes the conversations that teach the small model its skills."""
