@@ -10,6 +10,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import PIL.Image
 import pytest
 
 from commands import Stream, rorqual
@@ -116,6 +117,21 @@ def test_a_mistake_gets_one_message_and_status_2(arguments, cause):
     assert err.count("Error:") == 1 and cause in err.splitlines()[-1] and "Traceback" not in err
 
 
+@pytest.mark.parametrize(
+    ("arguments", "cause"), [(["--image", GOLDEN / "cases.json"], "damaged"), (["--stop", ""], "stop string")]
+)
+def test_a_bad_image_or_stop_string_is_refused_before_the_model_is_opened(arguments, cause):
+    status, _, err = rorqual("generate", "Hi", *arguments, "--model", GOLDEN / "absent")
+    assert status == 2 and cause in err
+
+
+def test_an_enormous_image_gets_no_warning_beside_its_message(tmp_path, recwarn):
+    PIL.Image.new("1", (12_000, 9000)).save(path := tmp_path / "photo.png")
+    status, _, err = rorqual("generate", "Hi", "--image", path)
+    assert status == 2 and "too large (12000 x 9000)" in err
+    assert not [each for each in recwarn if each.category is PIL.Image.DecompressionBombWarning]
+
+
 def test_synthetic_weights_are_announced_and_their_answers_end(monkeypatch):
     tiny = Config.from_file(GOLDEN / "checkpoint" / "config.json")
     monkeypatch.setattr(source, "parse_spec", lambda spec: (tiny, 0))  # The released widths take gigabytes.
@@ -172,6 +188,12 @@ def test_chat_remembers_turns_until_it_is_cleared():
     first, second, cleared = prompt_lengths(err)
     assert status == 0 and second > 2 * first and cleared == first
     assert "/image PATH" in err and "/image PATH" not in out
+
+
+def test_piped_turns_may_be_utf_16_with_windows_line_ends():
+    plain = rorqual("chat", *QUICK, stdin="Café\nWhy?\n".encode())
+    wide = rorqual("chat", *QUICK, stdin="Café\r\nWhy?\r\n".encode("utf-16"))
+    assert (wide.status, wide.out, prompt_lengths(wide.err)) == (0, plain.out, prompt_lengths(plain.err))
 
 
 def test_a_failed_turn_loses_neither_the_conversation_nor_its_image():

@@ -142,6 +142,11 @@ def test_a_bad_image_gets_one_message(kind):
         preprocess_image(source, VISION)
 
 
+def test_a_model_without_vision_preprocesses_no_image():
+    with pytest.raises(RequestError, match="no vision encoder"):
+        preprocess_image(GOLDEN / "image_a.png", None)
+
+
 def test_an_oversized_file_is_refused():
     with pytest.raises(RequestError, match="limit is 64 MiB"):
         preprocess_image(bytes(MAX_IMAGE_BYTES + 1), VISION)

@@ -1,12 +1,14 @@
 """`rorqual chat`: a conversation in the terminal, or one turn for each line of piped input."""
 
+import codecs
 import contextlib
 import io
+import itertools
 import os
 import re
 import shlex
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import typer
@@ -14,6 +16,7 @@ import typer
 import rorqual
 from rorqual.cli import answers, terminal
 from rorqual.cli.content import ImageFile, content
+from rorqual.cli.files import read_text
 from rorqual.cli.options import ChatFlags, EngineFlags, SamplingFlags
 from rorqual.errors import ContextLengthError, RequestError, RorqualError
 
@@ -101,9 +104,19 @@ def _lines(interactive: bool) -> Iterator[str]:
     if interactive:
         terminal.notice("Type a message, or /help.")
         _edit_lines()
-    for line in _typed_lines() if interactive else sys.stdin or ():
+    for line in _typed_lines() if interactive else _piped_lines():
         if line := line.lstrip("\ufeff\r\n").rstrip():
             yield line
+
+
+def _piped_lines() -> Iterable[str]:
+    """Each line as it comes. UTF-16 and UTF-32 can't be split as bytes, so they are read to their end first."""
+    if sys.stdin is None:
+        return ()
+    first = sys.stdin.buffer.readline()
+    if b"\x00" in first or first.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return read_text("-", already_read=first).split("\n")
+    return itertools.chain([first.decode(sys.stdin.encoding, "surrogateescape")], sys.stdin)
 
 
 def _typed_lines() -> Iterator[str]:

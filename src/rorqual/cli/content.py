@@ -2,6 +2,7 @@
 
 import base64
 import os
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,10 +15,12 @@ Part = dict[str, Any]
 
 
 class ImageFile:
-    """Read at once, so that a wrong path is reported before a model is loaded."""
+    """Read and decoded at once, so that a wrong path or a bad image is reported before a model is loaded."""
 
     def __init__(self, path: str) -> None:
-        from rorqual.model.images import MAX_IMAGE_BYTES
+        from PIL.Image import DecompressionBombWarning
+
+        from rorqual.model.images import MAX_IMAGE_BYTES, load_rgb
 
         self._path = path
         try:
@@ -25,17 +28,17 @@ class ImageFile:
                 self._data = file.read(MAX_IMAGE_BYTES + 1)
         except (OSError, ValueError) as error:
             raise RequestError(f"The image {path} can't be read: {getattr(error, 'strerror', error)}.") from error
+        try:
+            # Pillow warns only of images that are refused anyway.
+            with warnings.catch_warnings(action="ignore", category=DecompressionBombWarning):
+                load_rgb(self._data)
+        except RequestError as error:
+            raise RequestError(f"{path}: {error}") from error
 
     def check(self, config: Config) -> None:
         """Refuses what the model would, under the file's name."""
-        from rorqual.model.images import preprocess_image
-
         if config.vision is None:
             raise RequestError(f"This model has no vision encoder, so it can't take {self._path}. Give text only.")
-        try:
-            preprocess_image(self._data, config.vision)
-        except RequestError as error:
-            raise RequestError(f"{self._path}: {error}") from error
 
     def part(self) -> Part:
         return {"type": "image_url", "image_url": {"url": f"data:;base64,{base64.b64encode(self._data).decode()}"}}

@@ -70,11 +70,13 @@ class SamplingFlags:
     def check(self) -> None:
         """Finds what mistakes it can before a model is loaded."""
         from rorqual.api.options import whole_number
+        from rorqual.chat.stops import StopMatcher
         from rorqual.engine.sampling import Sampling
 
         given = {field.name: getattr(self, field.name) for field in dataclasses.fields(Sampling)}
         Sampling(**{name: value for name, value in given.items() if value is not None})
         whole_number("max_tokens", self.max_tokens, 1)
+        StopMatcher(self.stop)
 
     def for_engine(self, engine: "rorqual.Engine") -> dict[str, Any]:
         unbounded = engine.info.synthetic and self.max_tokens is None

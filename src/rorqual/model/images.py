@@ -83,9 +83,11 @@ def canvas_size(width: int, height: int, vision: VisionConfig) -> tuple[int, int
     return _largest_canvas(w, h, vision)
 
 
-def preprocess_image(data: bytes | PIL.Image.Image | os.PathLike[str], vision: VisionConfig) -> Image:
+def preprocess_image(data: bytes | PIL.Image.Image | os.PathLike[str], vision: VisionConfig | None) -> Image:
     """Turn an image file's bytes, its path or a Pillow image into patches. An animation gives its first frame."""
-    canvas = _fit_to_canvas(_load_rgb(data), vision)
+    if vision is None:
+        raise RequestError("This model has no vision encoder, so it takes no images.")
+    canvas = _fit_to_canvas(load_rgb(data), vision)
     patch = vision.patch_size
     rows, columns = canvas.height // patch, canvas.width // patch
     values = (torch.from_numpy(np.array(canvas)).float() / 255 - 0.5) / 0.5
@@ -149,7 +151,8 @@ def _fit_to_canvas(picture: PIL.Image.Image, vision: VisionConfig) -> PIL.Image.
     return PIL.ImageOps.pad(picture, (width, height), color=_PADDING_GREY)
 
 
-def _load_rgb(source: bytes | PIL.Image.Image | os.PathLike[str]) -> PIL.Image.Image:
+def load_rgb(source: bytes | PIL.Image.Image | os.PathLike[str]) -> PIL.Image.Image:
+    """The decoded picture. Whatever is wrong with an image is found here, without a model."""
     if not isinstance(source, bytes | PIL.Image.Image | os.PathLike):
         raise RequestError(f"An image must be bytes, a pathlib.Path or a Pillow image, not {type(source).__name__}.")
     name = f"The image {os.fspath(source)}" if isinstance(source, os.PathLike) else "The image"
