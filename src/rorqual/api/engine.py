@@ -78,7 +78,7 @@ class Engine:
             plan = make_plan(loader, limits)
             path = source.tokenizer_path
             words = None if path is None else Tokenizer(path, source.config.vocab_size)
-            self._start(loader.load(), plan, words, prefill)
+            self._start(_sealed(loader.load()), plan, words, prefill)
         self.info = dataclasses.replace(self.info, model=source.name, synthetic=source.synthetic)
 
     @classmethod
@@ -231,6 +231,16 @@ class Engine:
 
     def _cancel(self, unwanted: sequence.Sequence) -> None:
         self._loop.cancel(unwanted)
+
+
+def _sealed(model: Transformer) -> Transformer:
+    """Make the parts of a model that nobody else holds plain attributes, so it must not be moved or cast afterwards.
+
+    `nn.Module` finds a part only after Python has failed to, which is a tenth of a small model's step on a CPU.
+    """
+    for module in model.modules():
+        vars(module).update(module._modules | module._parameters | module._buffers)
+    return model
 
 
 def _on(device: torch.device) -> contextlib.AbstractContextManager[object]:

@@ -58,8 +58,12 @@ class Runner:
         self._last_tokens = torch.zeros(layout.slots + 1, dtype=torch.int32, device=self.device)
         """For each slot. Padding writes to the one after them."""
 
-    @torch.no_grad()
     def launch(self, batch: Batch) -> Launched:
+        # Inference mode makes views cheaper, which shows on a CPU. Logits that are not finite are reported by the loop.
+        with torch.inference_mode(self.device.type == "cpu"), torch.no_grad(), np.errstate(all="ignore"):
+            return self._launch(batch)
+
+    def _launch(self, batch: Batch) -> Launched:
         self._arrange(batch)
         launched = Launched(batch)
         sampled: Sampled | None

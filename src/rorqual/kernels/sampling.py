@@ -54,7 +54,7 @@ def sample(
             logprobs[row] = torch.nan
             continue
         options = Settings(*settings[slot].tolist())
-        scores = _penalise(logits[row], history[slot], options) if options.penalised else logits[row]
+        scores = penalise(logits[row], history[slot], options) if options.penalised else logits[row]
         token = _draw(weights(scores, options), int(seeds[slot]), position) if options.temperature else scores.argmax()
         tokens[row], logprobs[row] = token, logits[row].double().log_softmax(0)[token]
         if options.penalised:
@@ -75,7 +75,7 @@ def weights(scores: Tensor, options: Settings) -> Tensor:
     return weight
 
 
-def _penalise(logits: Tensor, history: Tensor, options: Settings) -> Tensor:
+def penalise(logits: Tensor, history: Tensor, options: Settings) -> Tensor:
     repetition, count = options.repetition_penalty, history // 2
     repeated = torch.where(logits > 0, logits / logits.new_tensor(repetition), logits * repetition)
     scores = torch.where(history > 0, repeated, logits)

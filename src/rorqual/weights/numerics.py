@@ -7,6 +7,7 @@ import torch
 
 from rorqual.config import Config
 from rorqual.errors import RequestError
+from rorqual.kernels.cpu.table import CpuKernels
 from rorqual.kernels.cuda.table import TunedKernels, why_not_tuned
 from rorqual.kernels.table import Kernels
 
@@ -21,13 +22,18 @@ class Numerics:
     quantises_inputs: bool = False
 
     def describe(self) -> str:
-        return f"{'tuned Hopper' if self.ops.tuned else 'PyTorch'} kernels in {str(self.dtype).removeprefix('torch.')}"
+        kind = (
+            "tuned Hopper" if self.ops.tuned else "NumPy and PyTorch" if isinstance(self.ops, CpuKernels) else "PyTorch"
+        )
+        return f"{kind} kernels in {str(self.dtype).removeprefix('torch.')}"
 
 
 EXACT = Numerics(torch.float32, Kernels())
 RELEASED = Numerics(torch.bfloat16, Kernels(), quantises_inputs=True)
 """The arithmetic of DeepSeek's own code. `fast` must be as close to `EXACT` as this is."""
 TUNED = Numerics(torch.bfloat16, TunedKernels())
+CPU = Numerics(torch.float32, CpuKernels())
+"""Few CPUs multiply bf16 faster than fp32."""
 
 
 def choose_device(device: str | torch.device | None) -> torch.device:
@@ -51,8 +57,10 @@ def choose_device(device: str | torch.device | None) -> torch.device:
 def choose_numerics(name: str, config: Config, device: torch.device) -> Numerics:
     if name not in ("exact", "fast"):
         raise RequestError(f"numerics must be 'fast' or 'exact', not {name!r}.")
-    if name == "exact" or device.type == "cpu":  # Few CPUs multiply bf16 faster than fp32.
+    if name == "exact":
         return EXACT
+    if device.type == "cpu":
+        return CPU
     reason = why_not_tuned(config, device)
     if reason is None:
         return TUNED
