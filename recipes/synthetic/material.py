@@ -64,7 +64,7 @@ class Material:
 
 def estimate_tokens(text: str) -> int:
     """For a vocabulary of 4,096, where capitals, digits and marks cost far more than other characters. It errs high."""
-    return 1 + int(0.29 * len(text) + 0.75 * len(_DENSE.findall(text)))
+    return 1 + int(0.26 * len(text) + 0.66 * len(_DENSE.findall(text)))
 
 
 def token_counter(path: Path | None) -> Callable[[str], int]:
