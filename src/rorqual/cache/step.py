@@ -125,7 +125,7 @@ class Step:
         return step
 
     def __len__(self) -> int:
-        return len(self.tokens.position)
+        return self.tokens.position.shape[0]
 
     def turns(self, ratio: int, back: int = 0) -> Tensor:
         """The rotation of a layer with this ratio, at `back` positions before each token."""

@@ -57,7 +57,7 @@ class Attention(nn.Module):
     def forward(self, x: Tensor, step: Step) -> Tensor:
         """[tokens, width] to the same."""
         ops, config, memory = step.ops, step.config, step.memory
-        latent, kv = ops.linear(x, self.wq_a, self.wkv).split([config.q_lora_rank, config.head_dim], 1)
+        latent, kv = ops.linear(x, self.wq_a, self.wkv).split_with_sizes([config.q_lora_rank, config.head_dim], 1)
         self.write_window(kv, step)
         latent = ops.norm(latent, self.q_norm.weight, config.rms_norm_eps)
         if self.role in (Role.FULL, Role.REINDEX):
@@ -67,8 +67,8 @@ class Attention(nn.Module):
         if self.role is not Role.WINDOW:
             assert step.selection is not None
             main = Entries(memory.entries[config.kv_source(self.layer)], step.selection)
-        heads = ops.linear(latent, self.wq_b).view(len(x), config.num_attention_heads, config.head_dim)
+        heads = ops.linear(latent, self.wq_b).view(x.shape[0], config.num_attention_heads, config.head_dim)
         if step.observer is not None and main is not None:
             step.observer.attended(step, self.layer, heads, self.attn_sink, window, main)
         heads = ops.attend(heads, step.turns(self.ratio), self.attn_sink, window, main)
-        return ops.linear(ops.grouped_linear(heads.view(len(x), config.o_groups, -1), self.wo_a), self.wo_b)
+        return ops.linear(ops.grouped_linear(heads.view(x.shape[0], config.o_groups, -1), self.wo_a), self.wo_b)

@@ -72,7 +72,7 @@ class Transformer(nn.Module):
                 means.append(widen(streams.values).mean(1).to(self.dtype))
             if layer.attn.role is Role.FULL:
                 layer.attn.write_entries(x, step)
-            if index == config.decoder_start and encoder.tail is not None:
+            if encoder.tail is not None and index == config.decoder_start:
                 # The decoder's only global memory is the entries just written, so most of a prompt ends here.
                 kept, step = encoder.tail
                 streams.narrow(kept)

@@ -24,7 +24,7 @@ def locate(picks: Tensor, columns: Columns) -> Tensor:
 def index_scores(queries: Records, head_weights: Tensor, keys: Records, columns: Columns) -> Tensor:
     if not isinstance(keys, PackedRecords):
         return twins.index_scores(queries, head_weights, keys, columns)
-    (tokens, heads), counts = head_weights.shape, columns.count.tolist()
+    (tokens, heads), counts = head_weights.shape, array(columns.count).tolist()
     q = read(queries, np.arange(tokens * heads, dtype=np.int32)).reshape(tokens, heads, -1)
     width = q.shape[2]
     alpha = array(head_weights) * (width * heads) ** -0.5
@@ -38,7 +38,7 @@ def index_scores(queries: Records, head_weights: Tensor, keys: Records, columns:
         return tensor(scores)
     codes, scales, table, per_page = array(keys.codes), array(keys.scales), array(columns.page_table), keys.per_page
     tile, stop = max(1, TILE_KEY_VALUES // (width * per_page)) * per_page, 0
-    for slot, members in itertools.groupby(columns.slot.tolist()):
+    for slot, members in itertools.groupby(array(columns.slot).tolist()):
         run = slice(stop, stop := stop + len(list(members)))
         count = max(counts[run])
         for first in range(0, count, tile):
@@ -51,7 +51,7 @@ def index_scores(queries: Records, head_weights: Tensor, keys: Records, columns:
 
 def top_k(scores: Tensor, count: Tensor, k: int) -> Tensor:
     best = np.full((len(scores), k), -1, np.int32)
-    for out, row, visible in zip(best, array(scores), count.tolist(), strict=True):
+    for out, row, visible in zip(best, array(scores), array(count).tolist(), strict=True):
         if visible <= k:
             out[:visible] = np.arange(visible)
             continue

@@ -42,13 +42,12 @@ def matmul(a: Floats, b: Floats) -> Floats:
 
 
 def linear(x: Tensor, *matrices: Matrix, wide: bool = False) -> Tensor:
-    weights = [weight for matrix in matrices if (weight := floats(matrix)) is not None]
-    if not weights:
-        return twins.linear(x, *matrices, wide=wide)
-    inputs = array(x)
-    if len(weights) == 1:
-        return tensor(product(inputs, weights[0]))
-    return tensor(np.concatenate([product(inputs, weight) for weight in weights], 1))
+    products = []
+    for matrix in matrices:
+        if (weight := floats(matrix)) is None:
+            return twins.linear(x, *matrices, wide=wide)
+        products.append(product(array(x), weight))
+    return tensor(products[0] if len(products) == 1 else np.concatenate(products, 1))
 
 
 def grouped_linear(x: Tensor, matrix: Matrix) -> Tensor:
@@ -56,4 +55,6 @@ def grouped_linear(x: Tensor, matrix: Matrix) -> Tensor:
         return twins.grouped_linear(x, matrix)
     inputs = array(x)
     blocks = weight.reshape(inputs.shape[1], -1, matrix.columns)
+    if len(inputs) == 1 and weight.size <= SERIAL_TERMS:
+        return tensor((blocks @ inputs[0, :, :, None]).reshape(1, -1))
     return tensor(np.concatenate([product(inputs[:, i], blocks[i]) for i in range(len(blocks))], 1))

@@ -27,7 +27,7 @@ def write_streams(
     joined = old.reshape(tokens, n * width)
     mixes = product(joined, array(connection.fn)) * inverse_rms(joined, eps)
     if n == 4 and tokens <= SCALAR_TOKENS and config.hc_eps:  # Python refuses to divide by zero.
-        scale, base = connection.scale.tolist(), connection.base.tolist()
+        scale, base = array(connection.scale).tolist(), array(connection.base).tolist()
         flat = [_four_coefficients(row, scale, base, config) for row in mixes.tolist()]
         rows = np.array(flat, np.float32).reshape(tokens, n + 2, n)
     else:
@@ -64,10 +64,17 @@ def _four_coefficients(mixes: list[float], scale: list[float], base: list[float]
     A round only rescales rows and columns, so the matrix stays as it is: entry (i, j) stands for itself times ri * cj.
     """
     eps = config.hc_eps
-    read = [0.5 + 0.5 * math.tanh(0.5 * (scale[0] * mixes[i] + base[i])) + eps for i in (0, 1, 2, 3)]
-    write = [1 + math.tanh(0.5 * (scale[1] * mixes[i] + base[i])) for i in (4, 5, 6, 7)]
-    logits = [scale[2] * mixes[i] + base[i] for i in range(8, 24)]
-    matrix = [_four_shares(*logits[i : i + 4], eps=eps) for i in (0, 4, 8, 12)]
+    read, write, matrix = [], [], []
+    for row in 0, 1, 2, 3:
+        read.append(0.5 + 0.5 * math.tanh(0.5 * (scale[0] * mixes[row] + base[row])) + eps)
+        write.append(1 + math.tanh(0.5 * (scale[1] * mixes[4 + row] + base[4 + row])))
+        at = 8 + 4 * row
+        a, b = scale[2] * mixes[at] + base[at], scale[2] * mixes[at + 1] + base[at + 1]
+        c, d = scale[2] * mixes[at + 2] + base[at + 2], scale[2] * mixes[at + 3] + base[at + 3]
+        top = max(a, b, c, d)
+        a, b, c, d = math.exp(a - top), math.exp(b - top), math.exp(c - top), math.exp(d - top)
+        total = a + b + c + d
+        matrix.append((a / total + eps, b / total + eps, c / total + eps, d / total + eps))
     (a, b, c, d), (e, f, g, h), (i, j, k, m), (n, o, p, q) = matrix
     r0 = r1 = r2 = r3 = c0 = c1 = c2 = c3 = 1.0
     for later in range(config.hc_sinkhorn_iters):
@@ -84,11 +91,3 @@ def _four_coefficients(mixes: list[float], scale: list[float], base: list[float]
     for r, (a, b, c, d) in zip((r0, r1, r2, r3), matrix, strict=True):
         result += a * r * c0, b * r * c1, c * r * c2, d * r * c3
     return result
-
-
-def _four_shares(a: float, b: float, c: float, d: float, /, *, eps: float) -> tuple[float, float, float, float]:
-    """The softmax, plus `eps`."""
-    top = max(a, b, c, d)
-    a, b, c, d = math.exp(a - top), math.exp(b - top), math.exp(c - top), math.exp(d - top)
-    total = a + b + c + d
-    return a / total + eps, b / total + eps, c / total + eps, d / total + eps
