@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import gc
 import itertools
 
 import numpy as np
@@ -9,6 +10,7 @@ import PIL.Image
 import pytest
 import torch
 
+from rorqual.cache.step import Step
 from rorqual.kernels.rotary import rotate
 from rorqual.kernels.table import TrainingKernels
 from rorqual.model.images import preprocess_image
@@ -246,3 +248,17 @@ def test_distillation_takes_the_reverse_kl_divergence():
     expected = (own.exp() * (own - taught)).sum(1).mean()
     assert largest_difference(gradients(model, SERVED, [batch], teacher)[1]["loss"], expected) < 1e-6
     assert all(parameter.grad is None for parameter in teacher.parameters())
+
+
+def test_a_pass_frees_its_steps_without_the_garbage_collector():
+    model, switches = shared_model(), dataclasses.replace(SERVED, replay=1, draft_anchors=2, recompute=True)
+    _, batch = random_batch(model.config, switches, [[20]], 24)
+    gradients(model, switches, [batch])  # The first use of a checkpoint imports modules, whose frames hold a step.
+    gc.collect()
+    gc.disable()
+    try:
+        before = sum(type(thing) in (Step, DraftStep) for thing in gc.get_objects())
+        gradients(model, switches, [batch])
+        assert sum(type(thing) in (Step, DraftStep) for thing in gc.get_objects()) == before
+    finally:
+        gc.enable()

@@ -95,7 +95,7 @@ def test_a_full_width_model_past_the_pool_is_as_accurate_as_the_released_arithme
     for seed in range(5):
         source = open_source(f"synthetic:released,layers=6,experts=16,engram_rows=100000,seed={seed}")
         ids = torch.randint(source.config.vocab_size, (total,), generator=torch.Generator().manual_seed(seed))
-        feed, logits = Feed(ids.tolist(), decoder_from=prompt - 1024), {}
+        feed, logits = Feed(ids.tolist(), [8192], decoder_from=prompt - 1024), {}
         for name, numerics in {"exact": EXACT, "released": RELEASED, "fast": TUNED}.items():
             model = Loader(source, hopper_device, numerics, drafter=False).load()
             stepper = Stepper(model, [feed], least_page_tokens=256)
@@ -109,6 +109,7 @@ def test_a_full_width_model_past_the_pool_is_as_accurate_as_the_released_arithme
                 rows = stepper.finish()
                 assert not launches
             rows = torch.cat(rows)
+            del model, stepper
             logits[name] = {"prefill": rows[1024 - compared : 1024].cpu(), "decode": rows[1024:].cpu()}
         for (name, part), values in errors.items():
             values.append(median_error(logits[name][part], logits["exact"][part]))

@@ -47,7 +47,8 @@ class BalanceLoss:
 
     def finish(self) -> Tensor:
         """The sum over layers of the mean over sequences. An even load gives 1 for each layer."""
-        return torch.stack([self._loss(*choice) for choice in self._choices]).sum()
+        choices, self._choices = self._choices, []  # Their steps point back here, and a cycle would outlive the pass.
+        return torch.stack([self._loss(*choice) for choice in choices]).sum()
 
     def _loss(self, step: Step, gate: Matrix, logits: Tensor, chosen: Tensor) -> Tensor:
         real = (step.tokens.position >= 0)[:, None].to(logits.dtype)

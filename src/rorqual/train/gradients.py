@@ -1,6 +1,7 @@
 """The forward and backward passes of an optimizer step. With the fused kernels each batch is one CUDA graph."""
 
 import dataclasses
+import gc
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -67,6 +68,7 @@ class Gradients:
             self._warm = True
             return self._passes(batch, self._room_for(images, batch), share)
         if self._captured is None:
+            gc.collect()  # Whatever is left of the first pass would tie the parameters' gradients to its stream.
             graph, room = torch.cuda.CUDAGraph(), self._room_for(None, batch)
             with torch.cuda.graph(graph, capture_error_mode="thread_local"):
                 self._captured = _Captured(graph, batch, room, self._passes(batch, room, share))

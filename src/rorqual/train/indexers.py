@@ -64,7 +64,8 @@ class IndexerLoss:
         """The sum of the indexers' losses, and measures of how good they are."""
         if not self._lessons:
             return None
-        divergence, of_uniform = torch.stack([self._divergences(lesson) for lesson in self._lessons]).sum(0)
+        lessons, self._lessons = self._lessons, []  # Their steps point back here, and a cycle would outlive the pass.
+        divergence, of_uniform = torch.stack([self._divergences(lesson) for lesson in lessons]).sum(0)
         measures = {"indexer_kl": divergence, "indexer_skill": 1 - divergence / of_uniform.clamp(min=1e-9)}
         if self._recalls:
             held, mass = torch.stack(self._recalls).sum(0)

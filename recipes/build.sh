@@ -1,0 +1,31 @@
+#!/bin/sh
+# Rebuilds the bundled model in a work directory. Steps whose results are there already are skipped.
+# Run it from the repository's root, in an environment with rorqual[train].
+set -eu
+work=${1:?usage: recipes/build.sh DIRECTORY [flags for rorqual train]}
+shift
+
+[ -d "$work/public" ] || python -m recipes.public --out "$work/public" --downloads "$work/downloads" \
+    --heldout "$work/heldout"
+if [ ! -d "$work/teacher" ]; then
+    python -m recipes.teacher.topics "$work/downloads/WORDNET" >"$work/topics.txt"
+    python -m recipes.teacher --model HuggingFaceTB/SmolLM2-135M-Instruct --topics "$work/topics.txt" \
+        --out "$work/teacher" --conversations 365000 --check
+fi
+
+synthetic() {
+    python -m recipes.synthetic --public "$work/public" --teacher "$work/teacher" "$@"
+}
+if [ ! -d "$work/tokenizer" ]; then
+    synthetic --out "$work/sample" --images 0 --recall-short 1 --recall-long 0 --copying 0 --tools 1.5 --basics 0.5
+    python -m recipes.tokenizer --out "$work/tokenizer" "$work/teacher" "$work/public/prose" "$work/sample"
+fi
+[ -d "$work/sets" ] || synthetic --out "$work/sets" --tokenizer "$work/tokenizer/tokenizer.json" \
+    --recall-short 36 --recall-long 48 --recall-longest 8 --copying 10 --tools 40
+
+for file in "$work"/teacher/chat-*; do set -- "$@" --data "chat=$file"; done
+for file in "$work"/teacher/prose-*; do set -- "$@" --data "teacher_prose=$file"; done
+for folder in "$work/public/prose" "$work/public/code" "$work"/sets/*; do
+    set -- "$@" --data "$(basename "$folder")=$folder"
+done
+python -m rorqual train --config recipes/bundled.toml --tokenizer "$work/tokenizer" --out "$work/run" "$@"
