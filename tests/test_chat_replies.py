@@ -78,6 +78,44 @@ def test_a_reply_cut_anywhere_leaks_no_markup_and_no_partial_call(encode):
         assert calls == CALLS[: TOKENIZER.decode(ids[:length]).count("</｜DSML｜ invoke>")]
 
 
+def invoke(name, value, *, closed=True):
+    parameter = f'<｜DSML｜ parameter name="x" string="false">{value}</｜DSML｜ parameter>'
+    return f'\n<｜DSML｜ invoke name="{name}">\n{parameter}' + "\n</｜DSML｜ invoke>" * closed
+
+
+def block(*calls):
+    return f"\n\n<｜DSML｜ calls>{''.join(calls)}\n</｜DSML｜ calls>"
+
+
+@pytest.mark.parametrize(
+    "markup",
+    [
+        *(block(invoke("f", value)) for value in ("{oops", "", "NaN", '1, "y": 2', "[" * 5000)),
+        block(invoke("f", 1, closed=False)),
+        block(invoke("f", 1, closed=False), invoke("g", 2)),
+        block(invoke("f", 1).replace("</｜DSML｜ parameter>", "")),
+        block(invoke("f", json.dumps("</｜DSML｜ invoke>", ensure_ascii=False))),
+        block(invoke("", 1)),
+        "\n\n<｜DSML｜ is a tag.",
+    ],
+    ids=range(11),
+)
+def test_markup_that_does_not_parse_is_text(markup):
+    assert parse(reply_parser(tools=True), TOKENIZER.encode("So." + markup)) == ("", "So." + markup, [])
+
+
+@pytest.mark.parametrize("cut_short", [False, True])
+def test_good_calls_are_reported_beside_a_bad_one_and_later_text_is_kept(cut_short):
+    ids = TOKENIZER.encode("So." + block(invoke("f", 1), invoke("g", "{"), invoke("h", "[2]")) + "Done.")
+    _, text, calls = parse(reply_parser(tools=True), ids, cut_short=cut_short)
+    assert (text, calls) == ("So." + invoke("g", "{") + "\nDone.", [("f", {"x": 1}), ("h", {"x": [2]})])
+
+
+def test_a_parameters_name_may_hold_spaces_and_backslashes():
+    markup = block(invoke("f", 1)).replace('name="x"', 'name="a b\\"')
+    assert parse(reply_parser(tools=True), TOKENIZER.encode(markup)) == ("", "", [("f", {"a b\\": 1})])
+
+
 def test_an_answer_that_the_model_ends_keeps_its_last_characters():
     assert parse(reply_parser(tools=True), TOKENIZER.encode("The sign is\n<"))[1] == "The sign is\n<"
 

@@ -2,12 +2,15 @@
 
 `CompletionParser` serves raw prompts and `ReplyParser` chat, with one interface: `feed` ids (never the stop token)
 until the answer ends or `stopped` turns true, then call `finish` once. The deltas add up to the same reply however
-the ids are grouped. Tool markup is never passed on as text, and a call is reported only if it is complete.
+the ids are grouped. A call is reported only if it parses. Markup that does not is passed on as text at the end, except
+for a call that a limit cut off.
 """
 
 from __future__ import annotations
 
 import json
+import re
+import secrets
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
@@ -23,7 +26,12 @@ if TYPE_CHECKING:
 _THINKING_END = recipe.SpecialToken.ThinkingEnd.default_str()
 _DSML = recipe.SpecialToken.Dsml.default_str()
 _MARKUP_OPENINGS = (f"\n\n<{_DSML}", f"\n<{_DSML}", f"<{_DSML}")
-_CALL_END = f"</{_DSML} invoke>"
+_BLOCK_START, _BLOCK_END, _CALL_END = f"<{_DSML} calls>", f"</{_DSML} calls>", f"</{_DSML} invoke>"
+_NAME = r'name="([^"\n]+)"'
+_PARAMETER = re.compile(
+    rf'<{_DSML} parameter {_NAME} string="(true|false)">((?:(?!</?{_DSML}).)*+)</{_DSML} parameter>', re.DOTALL
+)
+_CALL = re.compile(rf"\s*<{_DSML} invoke {_NAME}>(?:\s*{_PARAMETER.pattern})*\s*{_CALL_END}", re.DOTALL)
 
 
 @dataclass(frozen=True)
@@ -78,11 +86,14 @@ class ReplyParser:
 
     def finish(self, *, cut_short: bool) -> Delta:
         """What was held back, and the tool calls. `cut_short` says that a limit ended the reply, not the model."""
+        unread = self._detokenizer.flush() if self._openings.stopped else ""
         # After a cut, an ending such as "\n\n<" is far more likely to be the start of a call than text.
         last = Delta() if cut_short and self._openings.flush() else self._end_section()
-        called = self._openings.stopped and not self.stopped
-        tool_calls = _parse_tool_calls(self._openings.rest + "".join(self._markup)) if called else []
-        return Delta(last.text + self._stops.flush(), last.reasoning, tool_calls)
+        text = last.text + self._stops.flush()
+        if self.stopped or not self._openings.stopped:
+            return Delta(text, last.reasoning)
+        calls, rest = _parse_tool_calls(self._openings.rest + "".join(self._markup) + unread, cut_short=cut_short)
+        return Delta(text + rest, last.reasoning, calls)
 
     def _feed_one(self, token_id: int) -> Delta:
         if self._openings.stopped:
@@ -107,21 +118,34 @@ class ReplyParser:
         return Delta(reasoning=text) if self._in_reasoning else Delta(self._stops.feed(text))
 
 
-def _parse_tool_calls(markup: str) -> list[dict[str, Any]]:
-    """The complete calls in a block of tool markup. Half a call must not be run, so it is left out."""
-    finished, call_end, _ = markup.rpartition(_CALL_END)
-    request = recipe.ConversationRequest(recipe.Conversation(), recipe.ModelVersion.DeepseekV41Flash)
-    stream = recipe.StreamProcessor(
-        recipe.ChatCompletionRequest.chunk_generator(request, "", ""), recipe.ParsingOptions()
-    )
-    response = recipe.ChatCompletionResponse("", "", 0, 0, 0)
-    for update in (
-        recipe.InferenceChunk.ready(),
-        recipe.InferenceChunk.text(finished + call_end),
-        recipe.InferenceChunk.finish(recipe.InferenceFinishReason.Stop),
-    ):
-        for chunk in stream.push(update):
-            assert isinstance(chunk, recipe.ChatCompletionChunk)
-            response.accumulate(chunk)
-    calls = json.loads(response.to_json())["choices"][0]["message"].get("tool_calls") or []
-    return [{"id": call["id"], "type": "function", "function": call["function"]} for call in calls]
+def _parse_tool_calls(markup: str, *, cut_short: bool) -> tuple[list[dict[str, Any]], str]:
+    """The well-formed calls of a block of markup, and the rest of it.
+
+    Nothing after a broken tag is a call, since it may be part of a value. The recipe's parser is not used, because it
+    joins an unclosed call to the next and lets through arguments that are not JSON.
+    """
+    if cut_short and _BLOCK_END not in markup:
+        markup = "".join(markup.rpartition(_CALL_END)[:2])
+    block, calls, rest, at = markup.lstrip().removeprefix(_BLOCK_START), [], "", 0
+    while call := _CALL.match(block, at):
+        if (arguments := _arguments(call[0])) is None:
+            rest += call[0]
+        else:
+            function = {"name": call[1], "arguments": arguments}
+            calls.append({"id": f"call_{secrets.token_hex(12)}", "type": "function", "function": function})
+        at = call.end()
+    rest += block[at:].replace(_BLOCK_END, "", 1).rstrip()
+    return calls, rest if calls else markup
+
+
+def _arguments(call: str) -> str | None:
+    """A call's parameters as a JSON object, unless one that should be JSON is not."""
+    members = []
+    for name, is_string, written in _PARAMETER.findall(call):
+        value = json.dumps(written, ensure_ascii=False) if is_string == "true" else written
+        try:
+            json.loads(value, parse_constant=int)  # Python would take NaN and Infinity, which `int` refuses.
+        except (ValueError, RecursionError):
+            return None
+        members.append(f"{json.dumps(name, ensure_ascii=False)}: {value}")
+    return f"{{{', '.join(members)}}}"
