@@ -15,6 +15,7 @@ import pytest
 
 from commands import Stream, rorqual
 from rorqual import Engine, Output, __version__
+from rorqual.chat.tokenizer import Tokenizer
 from rorqual.cli import terminal
 from rorqual.cli.content import ImageFile, content
 from rorqual.cli.options import SYNTHETIC_MAX_TOKENS, EngineFlags, SamplingFlags
@@ -22,6 +23,7 @@ from rorqual.config import Config
 from rorqual.engine.sampling import Sampling
 from rorqual.kernels import cuda
 from rorqual.weights import source
+from rorqual.weights.load import Loader
 
 GOLDEN = Path(__file__).parent / "golden"
 CASES = json.loads((GOLDEN / "cases.json").read_text("utf-8"))
@@ -125,6 +127,40 @@ def test_a_bad_image_or_stop_string_is_refused_before_the_model_is_opened(argume
     assert status == 2 and cause in err
 
 
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        (["generate", "Hi", "--model", "synthetic:released"], "--tokenizer"),
+        (["generate", "Hi", "--raw", "--model", "synthetic:released"], "--tokenizer"),
+        (["generate", QUESTION, "--max-model-len", 16], "context limit"),
+        (["generate", "Hi", "--json", "--top-logprobs", 257], "top_logprobs"),
+        (["generate", "Hi", "--stop-token-ids", 480], "stop_token_ids"),
+        (["chat", "--model", "synthetic:released"], "--tokenizer"),
+        (["chat", "--system", QUESTION, "--max-model-len", 16], "context limit"),
+        (["chat", "--stop-token-ids", 480], "stop_token_ids"),
+        (["eval", "--data", GOLDEN / "README.md", "--model", "synthetic:released"], "--tokenizer"),
+    ],
+)
+def test_a_request_that_the_model_would_refuse_is_refused_before_it_loads(arguments, cause, monkeypatch):
+    monkeypatch.setattr(source, "parse_spec", lambda spec: (Config.from_file(GOLDEN / "checkpoint/config.json"), 0))
+    monkeypatch.delattr(Loader, "load")
+    status, _, err = rorqual(*arguments, "--device", "cpu")
+    assert status == 2 and cause in err.splitlines()[-1]
+
+
+def test_a_prompt_is_tokenised_once(monkeypatch):
+    texts, encode = [], Tokenizer.encode_plain
+    monkeypatch.setattr(Tokenizer, "encode_plain", lambda self, text: texts.append(text) or encode(self, text))
+    assert rorqual("generate", "Why?", *QUICK).status == 0 and texts.count("Why?") == 1
+
+
+def test_an_image_alone_is_a_prompt_with_empty_input_as_at_a_terminal():
+    typed, piped = (rorqual("generate", *PICTURES, *QUICK, stdin=stdin) for stdin in (None, b""))
+    assert (piped.status, piped.out, prompt_lengths(piped.err)) == (0, typed.out, prompt_lengths(typed.err))
+    for arguments in [], [*PICTURES, "--file", "-"]:
+        assert "Standard input is empty" in rorqual("generate", *arguments, stdin=b"").err
+
+
 def test_an_enormous_image_gets_no_warning_beside_its_message(tmp_path, recwarn):
     PIL.Image.new("1", (12_000, 9000)).save(path := tmp_path / "photo.png")
     status, _, err = rorqual("generate", "Hi", "--image", path)
@@ -137,7 +173,7 @@ def test_synthetic_weights_are_announced_and_their_answers_end(monkeypatch):
     monkeypatch.setattr(source, "parse_spec", lambda spec: (tiny, 0))  # The released widths take gigabytes.
     flags = EngineFlags(model="synthetic:released", device="cpu")
     with flags.start() as engine:
-        assert SamplingFlags().for_engine(engine)["max_tokens"] == SYNTHETIC_MAX_TOKENS
+        assert SamplingFlags().for_engine(synthetic=engine.info.synthetic)["max_tokens"] == SYNTHETIC_MAX_TOKENS
     _, out, err = rorqual(
         "generate", "Hi", "--model", flags.model, "--tokenizer", GOLDEN / "checkpoint", "--json", *QUICK
     )
@@ -145,7 +181,8 @@ def test_synthetic_weights_are_announced_and_their_answers_end(monkeypatch):
 
 
 def test_every_working_option_of_the_library_is_a_flag():
-    assert set(inspect.signature(Engine).parameters) - set(vars(EngineFlags())) == {"cache_dir", "speculate"}
+    options = {name for name in inspect.signature(Engine).parameters if not name.startswith("_")}
+    assert options - set(vars(EngineFlags())) == {"cache_dir", "speculate"}
     assert set(vars(Sampling())) <= set(vars(SamplingFlags()))
 
 

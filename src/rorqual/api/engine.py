@@ -13,7 +13,7 @@ import numpy as np
 import numpy.typing as npt
 import torch
 
-from rorqual.api.options import Options, byte_size, is_conversation, whole_number
+from rorqual.api.options import Options, byte_size, whole_number
 from rorqual.api.prompts import Prompts
 from rorqual.api.results import EngineInfo, Output
 from rorqual.api.streams import Answer, AsyncStream, Stream
@@ -38,7 +38,8 @@ Objects = Sequence[Mapping[str, Any]]
 class Engine:
     """Runs a checkpoint directory, a Hugging Face id or `synthetic:SPEC`. Requests from all threads share its batches.
 
-    docs/python.md describes every option.
+    docs/python.md describes every option. `_before_load` is for the commands: it is given the engine's `Prompts` and
+    whether the weights are synthetic before any is fetched or read, so that a bad request is refused at once.
     """
 
     info: EngineInfo
@@ -58,6 +59,7 @@ class Engine:
         max_num_batched_tokens: int | None = None,
         cache_dir: str | os.PathLike[str] | None = None,
         speculate: bool | None = None,
+        _before_load: Callable[[Prompts, bool], object] | None = None,
     ) -> None:
         if prefill not in ("replay", "full"):
             raise RequestError(f"prefill must be 'replay' or 'full', not {prefill!r:.80}.")
@@ -78,6 +80,9 @@ class Engine:
             plan = make_plan(loader, limits)
             path = source.tokenizer_path
             words = None if path is None else Tokenizer(path, source.config.vocab_size)
+            if _before_load is not None:
+                prompts = Prompts(source.config, words, plan.layout.context_tokens, exact_prefill=prefill == "full")
+                _before_load(prompts, source.synthetic)
             self._start(_sealed(loader.load()), plan, words, prefill)
         self.info = dataclasses.replace(self.info, model=source.name, synthetic=source.synthetic)
 
@@ -161,10 +166,7 @@ class Engine:
         **sampling: Any,
     ) -> Stream:
         """Start answering text, ids or messages, and return an iterator of `Piece`s. The last has the `output`."""
-        answer = self._prepare(prompt, self._options(sampling), tools, thinking, reasoning_effort)
-        stream = Stream(answer, self._cancel)
-        self._submit([answer])
-        return stream
+        return self._stream(self._prepare(prompt, self._options(sampling), tools, thinking, reasoning_effort))
 
     def astream(
         self,
@@ -207,13 +209,12 @@ class Engine:
         thinking: bool = False,
         reasoning_effort: str | None = None,
     ) -> Answer:
-        if is_conversation(prompt):
-            return self._prompts.chat(
-                prompt, options, tools=tools, thinking=thinking, reasoning_effort=reasoning_effort
-            )
-        if tools is not None or thinking is not False or reasoning_effort is not None:
-            raise RequestError("tools, thinking and reasoning_effort need a list of messages, not a raw prompt.")
-        return self._prompts.raw(prompt, options)
+        return self._prompts.prepare(prompt, options, tools, thinking, reasoning_effort)
+
+    def _stream(self, answer: Answer) -> Stream:
+        stream = Stream(answer, self._cancel)
+        self._submit([answer])
+        return stream
 
     def _submit(self, answers: list[Answer]) -> None:
         now = time.perf_counter()

@@ -25,6 +25,21 @@ class Prompts:
     context_tokens: int
     exact_prefill: bool
 
+    def prepare(
+        self,
+        prompt: object,
+        options: Options,
+        tools: object = None,
+        thinking: bool = False,
+        reasoning_effort: str | None = None,
+    ) -> Answer:
+        """For text, ids or messages."""
+        if is_conversation(prompt):
+            return self.chat(prompt, options, tools=tools, thinking=thinking, reasoning_effort=reasoning_effort)
+        if tools is not None or thinking is not False or reasoning_effort is not None:
+            raise RequestError("tools, thinking and reasoning_effort need a list of messages, not a raw prompt.")
+        return self.raw(prompt, options)
+
     def raw(self, prompt: object, options: Options) -> Answer:
         """For text, to which nothing is added, or ids."""
         if is_conversation(prompt):
@@ -77,7 +92,9 @@ class Prompts:
 
     def _need_tokenizer(self, what: str) -> Tokenizer:
         if self.tokenizer is None:
-            raise RequestError(f"This model has no tokenizer, so it can't take {what}. Give it one, or use token ids.")
+            raise RequestError(
+                f"This model has no tokenizer, so it can't take {what}. Give tokenizer (--tokenizer), or use token ids."
+            )
         return self.tokenizer
 
 

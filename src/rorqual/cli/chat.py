@@ -9,7 +9,7 @@ import re
 import shlex
 import sys
 from collections.abc import Iterable, Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import typer
 
@@ -19,6 +19,9 @@ from rorqual.cli.content import ImageFile, content
 from rorqual.cli.files import read_text
 from rorqual.cli.options import ChatFlags, EngineFlags, SamplingFlags
 from rorqual.errors import ContextLengthError, RequestError, RorqualError
+
+if TYPE_CHECKING:
+    from rorqual.api.prompts import Prompts
 
 HELP = """\
 /image PATH  attach an image to the next message
@@ -32,10 +35,16 @@ _COMMAND = re.compile(r"/([a-z?]+)(?:\s+(.*))?", re.DOTALL)
 
 def chat(*, style: ChatFlags, sampling: SamplingFlags, options: EngineFlags) -> None:
     """Talk to a model in the terminal."""
+    from rorqual.api.options import Options
+
+    def try_the_shortest_turn(prompts: "Prompts", synthetic: bool) -> None:
+        checked = Options.parse(sampling.for_engine(synthetic=synthetic), prompts.config)
+        prompts.chat([*style.opening(), {"role": "user", "content": ""}], checked, **style.for_engine())
+
     style.check()
     sampling.check()
     interactive, failed = sys.stdin is not None and sys.stdin.isatty(), False
-    with options.start() as engine:
+    with options.start(try_the_shortest_turn) as engine:
         conversation = Conversation(engine, style, sampling)
         for line in _lines(interactive):
             if line == "/exit":
@@ -59,7 +68,7 @@ class Conversation:
 
     def __init__(self, engine: "rorqual.Engine", style: ChatFlags, sampling: SamplingFlags) -> None:
         self._engine, self._style = engine, style
-        self._options = style.for_engine() | sampling.for_engine(engine)
+        self._options = style.for_engine() | sampling.for_engine(synthetic=engine.info.synthetic)
         self._messages = style.opening()
         self._images: list[ImageFile] = []
 

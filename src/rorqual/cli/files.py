@@ -9,7 +9,7 @@ from rorqual.errors import RequestError
 MAX_FILE_BYTES = 64 * 2**20  # A million tokens of English take about 4.5 MB in UTF-8, and 18 MB in UTF-32.
 
 
-def read_text(path: str | os.PathLike[str], *, already_read: bytes = b"") -> str:
+def read_text(path: str | os.PathLike[str], *, already_read: bytes = b"", may_be_empty: bool = False) -> str:
     """The text of a file, or of standard input for "-", without a byte order mark and with "\\n" for line ends."""
     from_stdin = os.fspath(path) == "-"
     name = "Standard input" if from_stdin else os.fspath(path)
@@ -17,7 +17,7 @@ def read_text(path: str | os.PathLike[str], *, already_read: bytes = b"") -> str
     if len(data) > MAX_FILE_BYTES:
         raise RequestError(f"{name} is too large: the limit is {MAX_FILE_BYTES // 2**20} MiB. Give a part of it.")
     text = "".join(decode_text([data] if data else [], name))
-    if not text.strip():
+    if not text.strip() and not may_be_empty:
         raise RequestError(f"{name} is empty. Give some text to read.")
     return text
 

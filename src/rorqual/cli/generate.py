@@ -14,7 +14,9 @@ from rorqual.errors import RequestError
 
 if TYPE_CHECKING:
     from rorqual import Output
+    from rorqual.api.prompts import Prompts
     from rorqual.api.results import EngineInfo
+    from rorqual.api.streams import Answer
 
 
 def generate(
@@ -38,6 +40,8 @@ def generate(
     options: EngineFlags,
 ) -> None:
     """Answer one prompt."""
+    from rorqual.api.options import Options
+
     scores: dict[str, Any] = {"logprobs": logprobs, "top_logprobs": top_logprobs, "prompt_logprobs": prompt_logprobs}
     if any(scores.values()) and not as_json:
         raise RequestError("Log-probabilities are shown only in JSON. Add --json.")
@@ -52,11 +56,18 @@ def generate(
         request = [*chat.opening(), {"role": "user", "content": content(text, images, document)}]
     chat.check()
     sampling.check()
-    with options.start() as engine:
+    prepared: list[Answer] = []
+
+    def prepare(prompts: "Prompts", synthetic: bool) -> None:
         for each in images:
+            each.check(prompts.config)
+        checked = Options.parse(sampling.for_engine(synthetic=synthetic) | scores, prompts.config)
+        prepared.append(prompts.prepare(request, checked, **chat.for_engine()))
+
+    with options.start(prepare) as engine:
+        for each in images:  # A checkpoint without an index shows only as it loads that it has no vision encoder.
             each.check(engine.info.config)
-        stream = engine.stream(request, **chat.for_engine(), **sampling.for_engine(engine), **scores)
-        pieces = answers.with_progress(engine, stream)
+        pieces = answers.with_progress(engine, engine._stream(prepared.pop()))
         if as_json:
             output = next(piece.output for piece in pieces if piece.output is not None)
             terminal.write_json(_document(output, engine.info))
@@ -67,14 +78,14 @@ def generate(
 
 def _texts(prompt: str | None, file: str | None, *, raw: bool, has_images: bool) -> tuple[str | None, str]:
     """The document, if there is one beside the prompt, and the prompt."""
-    if prompt is None and file is None and sys.stdin is not None and not sys.stdin.isatty():
-        file = "-"
+    piped = prompt is None and file is None and sys.stdin is not None and not sys.stdin.isatty()
+    file = "-" if piped else file
     if file is None:
         if not prompt and not has_images:
             raise RequestError("There is no prompt. Give one, or --file FILE, or pipe text in.")
         return None, prompt or ""
     # Editors and echo end a text with a line break that its writer did not mean as part of it.
-    text = read_text(file)
+    text = read_text(file, may_be_empty=piped and has_images)
     text = text.removesuffix("\n") if raw else text.lstrip("\n").rstrip()
     return (text, prompt) if prompt else (None, text)
 

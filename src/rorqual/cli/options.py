@@ -8,12 +8,15 @@ import functools
 import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 import rorqual
 from rorqual.cli import terminal
+
+if TYPE_CHECKING:
+    from rorqual.api.prompts import Prompts
 
 SYNTHETIC_MAX_TOKENS = 128
 """Random weights hardly ever write a stop token, so they would go on to the end of the context."""
@@ -42,8 +45,8 @@ class EngineFlags:
     gpu_memory: Annotated[str | None, flag("SIZE", "The budget of GPU memory, such as 70GiB.")] = None
     ram: Annotated[str | None, flag("SIZE", "The budget of RAM, such as 24GiB.")] = None
 
-    def start(self) -> "rorqual.Engine":
-        engine = rorqual.Engine(**dataclasses.asdict(self))
+    def start(self, before_load: Callable[["Prompts", bool], object] | None = None) -> "rorqual.Engine":
+        engine = rorqual.Engine(**dataclasses.asdict(self), _before_load=before_load)
         if engine.info.synthetic:
             terminal.notice("The weights are synthetic: random numbers, good for timing. Their text means nothing.")
         return engine
@@ -78,8 +81,8 @@ class SamplingFlags:
         whole_number("max_tokens", self.max_tokens, 1)
         StopMatcher(self.stop)
 
-    def for_engine(self, engine: "rorqual.Engine") -> dict[str, Any]:
-        unbounded = engine.info.synthetic and self.max_tokens is None
+    def for_engine(self, *, synthetic: bool) -> dict[str, Any]:
+        unbounded = synthetic and self.max_tokens is None
         return dataclasses.asdict(self) | ({"max_tokens": SYNTHETIC_MAX_TOKENS} if unbounded else {})
 
 
