@@ -16,7 +16,7 @@ import pytest
 import torch
 
 import rorqual
-from engines import CHECKPOINT, PROMPT, TEXT, assert_idle, golden_model, make_engine, record_steps
+from engines import CHECKPOINT, IMAGE_MESSAGES, PROMPT, TEXT, assert_idle, golden_model, make_engine, record_steps
 
 ENDLESS = {"ignore_eos": True}
 FIRST_THREE = {"max_tokens": 3, "temperature": 0}
@@ -161,6 +161,28 @@ def test_a_step_that_raises_fails_its_requests_and_the_next_succeeds(cause, kind
         assert raised.value.__cause__ is cause
         assert list(waiting)[-1].output.text == "The capital of"
         assert_idle(engine)
+
+
+@pytest.mark.parametrize(
+    ("cause", "kind"), [(ZeroDivisionError, RuntimeError), (torch.OutOfMemoryError, rorqual.CapacityError)]
+)
+def test_an_image_that_fails_to_encode_ends_its_own_request_alone(cause, kind):
+    def embed_image(image):
+        raise cause
+
+    model = copy.copy(golden_model())
+    model.embed_image = embed_image
+    with make_engine(model) as engine:
+        cache, steps = weakref.ref(engine._loop.runner.cache), record_steps(engine)
+        bad, good = (engine._prepare(prompt, engine._options(FIRST_THREE)) for prompt in (IMAGE_MESSAGES, PROMPT))
+        engine._submit([bad, good])
+        assert good.output().text == "The capital of"
+        assert steps[0].prefill_tokens == bad.sequence.prompt_tokens + len(PROMPT)
+        with pytest.raises(kind) as raised:
+            bad.output()
+        assert isinstance(raised.value.__cause__, cause) and not bad.sequence.token_ids
+        assert_idle(engine)
+    assert cache() is None
 
 
 def test_closing_ends_every_request_and_frees_the_cache(engine):

@@ -119,6 +119,8 @@ class Loop:
                 self._fail(previous.batch.sequences, error)
         if failure is not None:
             self._fail(batch.involved(), failure)
+        for sequence, cause in launched.failed if launched is not None else ():
+            self._fail([sequence], cause)
         return launched
 
     def _collect(self, launched: Launched) -> None:
@@ -154,7 +156,7 @@ class Loop:
     def _fail(self, sequences: Iterable[Sequence], cause: Exception) -> None:
         out_of_memory = isinstance(cause, torch.OutOfMemoryError | MemoryError)
         if not out_of_memory:
-            log.error("A step failed, and its requests with it.", exc_info=cause)
+            log.error("A step failed, and the requests that depend on it.", exc_info=cause)
         traceback.clear_frames(cause.__traceback__)  # They hold the step's scratch memory.
         for sequence in sequences:
             error = (

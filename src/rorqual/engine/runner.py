@@ -6,6 +6,7 @@ on the device. Parking and resuming are the exceptions, and wait for their copie
 
 import itertools
 import time
+import traceback
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -20,6 +21,7 @@ from rorqual.engine.scheduler import Batch
 from rorqual.engine.sequence import Sequence
 from rorqual.engine.transfers import download, upload
 from rorqual.kernels.rings import Tokens
+from rorqual.model.images import Image
 from rorqual.model.transformer import Transformer
 
 TILE_LOGITS = 1 << 25
@@ -38,6 +40,8 @@ class Launched:
     alternatives: tuple[Tensor, Tensor] | None = None
     """Ids and log-probabilities, [rows, most that any sequence wants], best first."""
     prompt_logprobs: list[tuple[Sequence, Tensor]] = field(default_factory=list)
+    failed: list[tuple[Sequence, Exception]] = field(default_factory=list)
+    """Those with an image that could not be encoded, and why. Their results mean nothing."""
     event: torch.cuda.Event | None = None
     finished_at: float | None = None
     """Known at once for the twins, which do the work as they are called."""
@@ -114,7 +118,7 @@ class Runner:
     def _run_ragged(self, launched: Launched) -> Sampled | None:
         batch = launched.batch
         work = list(zip(batch.sequences, batch.runs, strict=True))
-        images = [rows for sequence, run in work if run.image_spans for rows in self._embed_images(sequence, run)]
+        images = [rows for each, run in work if run.image_spans for rows in self._embed_images(each, run, launched)]
         step = Step.of(self.cache, batch.runs)
         hidden = self.model.run(self._token_ids(work, step), step, torch.cat(images) if images else None)
         last_rows = []
@@ -140,16 +144,26 @@ class Runner:
         known = upload(np.concatenate(pieces), self.device)
         return torch.where(known < 0, self._last_tokens.index_select(0, step.tokens.slot), known)
 
-    def _embed_images(self, sequence: Sequence, run: Run) -> list[Tensor]:
+    def _embed_images(self, sequence: Sequence, run: Run, launched: Launched) -> list[Tensor]:
         """The embeddings of a run's positions that lie in images. An image is encoded once, by its first run."""
         pieces = []
         for span, image in sequence.request.images.items():
             count = min(span.stop, run.stop) - max(span.start, run.start)
             if count > 0:
-                rows = self.model.embed_image(image) if sequence.image_rows is None else sequence.image_rows
+                rows = self._encode(image, sequence, launched) if sequence.image_rows is None else sequence.image_rows
                 pieces.append(rows[:count])
                 sequence.image_rows = rows[count:] if count < len(rows) else None
         return pieces
+
+    def _encode(self, image: Image, sequence: Sequence, launched: Launched) -> Tensor:
+        """[span, width]. Zeros stand in for an image that fails, so that the step can run for the other sequences."""
+        try:
+            return self.model.embed_image(image)
+        except Exception as error:
+            # The frames hold the encoder's memory and, through their callers, the cache. Only their text is kept.
+            error.add_note("".join(traceback.format_tb(error.__traceback__)))
+            launched.failed.append((sequence, error.with_traceback(None)))
+        return torch.zeros(image.span_length, self.model.config.hidden_size, dtype=self.model.dtype, device=self.device)
 
     def _score(self, hidden: Tensor, targets: Tensor) -> Tensor:
         """fp32 [tokens]: the log-probability that each row of `hidden` gives its target."""
