@@ -9,10 +9,12 @@ from pathlib import Path
 
 import pytest
 import torch
-from huggingface_hub import constants, hf_hub_url
+from huggingface_hub import constants, hf_hub_download, hf_hub_url
 
 from checkpoints import GOLDEN_CHECKPOINT, INDEX, odd_config, write_checkpoint
 from rorqual.errors import CapacityError, ModelError
+from rorqual.weights.calibration import CALIBRATION
+from rorqual.weights.load import load_model
 from rorqual.weights.source import open_source
 from rorqual.weights.synthetic import SyntheticSource
 
@@ -109,6 +111,19 @@ def test_a_downloaded_model_works_offline(hub, monkeypatch):
     hub.asked.clear()
     assert_is_golden(open_source(REPOSITORY))
     assert not hub.asked
+
+
+def test_the_drafters_calibration_is_fetched(hub):
+    temperatures = (2.0,) * open_source(GOLDEN_CHECKPOINT).config.dspark_block_size
+    hub.files[CALIBRATION] = json.dumps({"version": 1, "temperatures": temperatures}).encode()
+    assert load_model(REPOSITORY, device="cpu").mtp.temperatures == temperatures
+
+
+def test_a_cache_that_knows_nothing_of_the_calibration_works_offline(hub, monkeypatch):
+    for name in SMALL_FILES | SHARDS:
+        hf_hub_download(REPOSITORY, name)
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert_is_golden(open_source(REPOSITORY))
 
 
 def test_all_files_come_from_the_commit_that_the_config_came_from(hub, tmp_path):

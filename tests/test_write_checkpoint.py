@@ -17,6 +17,7 @@ from rorqual.formats.matrix import dequantise, quantise, stored_values
 from rorqual.train.initialise import load_trainable, training_numerics
 from rorqual.train.masters import MasterWeights
 from rorqual.weights import write
+from rorqual.weights.calibration import CALIBRATION, write_temperatures
 from rorqual.weights.schema import tensor_specs
 from rorqual.weights.source import open_source
 from rorqual.weights.synthetic import SyntheticSource
@@ -108,7 +109,9 @@ def test_a_checkpoint_is_replaced_and_other_files_are_kept(old, newer, monkeypat
         monkeypatch.setattr(write, "_exchange", lambda *_: False)
     (old / "notes").mkdir()
     (old / "notes" / "config.json").write_text("mine")
+    write_temperatures(old, [2, 2, 2])
     write_checkpoint(newer, old)
+    assert not (old / CALIBRATION).exists()
     assert torch.equal(open_source(old).read("head.weight"), newer.read("head.weight"))
     assert (old / "notes" / "config.json").read_text() == "mine"
     assert [path.name for path in old.glob("*.safetensors")] == ["model-00001-of-00001.safetensors"]

@@ -22,7 +22,7 @@ from rorqual.train.logs import Board, StageLog, describe
 from rorqual.train.plan import Planned
 from rorqual.train.run import Diverged, Saved, require_finite
 from rorqual.train.stepper import new_masters, take_weights
-from rorqual.weights.calibration import CALIBRATION, write_temperatures
+from rorqual.weights.calibration import write_temperatures
 from rorqual.weights.schema import tensor_specs
 from rorqual.weights.source import Source, open_source
 from rorqual.weights.tokenizer import TOKENIZER
@@ -140,7 +140,6 @@ class _Trainer:
 
         # The checkpoint comes last, so a run that is killed on the way here does all of this again.
         require_finite(self._masters.state_tensors())
-        (self._run.model / CALIBRATION).unlink(missing_ok=True)
         self._export(self._run.model)
         if calibration is not None:
             write_temperatures(self._run.model, calibration.temperatures)

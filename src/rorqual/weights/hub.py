@@ -1,9 +1,10 @@
 """A checkpoint on the Hugging Face Hub, kept in that library's cache.
 
-Only the config, the index, the tokenizer and the shards that the model reads are fetched, all from one commit.
-No code from the repository is fetched or run.
+Only the config, the index, the tokenizer, the drafter's calibration and the shards that the model reads are fetched,
+all from one commit. No code from the repository is fetched or run.
 """
 
+import logging
 import shutil
 from collections.abc import Mapping
 from pathlib import Path
@@ -12,9 +13,12 @@ from huggingface_hub import constants, errors, hf_hub_download, try_to_load_from
 
 from rorqual.config import Config
 from rorqual.errors import CapacityError, ModelError
+from rorqual.weights.calibration import CALIBRATION
 from rorqual.weights.checkpoint import CONFIG, INDEX, SINGLE_SHARD, Checkpoint
 from rorqual.weights.schema import tensor_specs
 from rorqual.weights.tokenizer import TOKENIZER
+
+log = logging.getLogger(__name__)
 
 
 class HubCheckpoint(Checkpoint):
@@ -30,6 +34,8 @@ class HubCheckpoint(Checkpoint):
         _download(repository, TOKENIZER, snapshot.name)
         super().__init__(snapshot, tokenizer_path)
         self.name = repository
+        if self.config.has_drafter:
+            _download(repository, CALIBRATION, snapshot.name, optional=True)
 
     def _fetch(self, shard_bytes: Mapping[str, int]) -> None:
         absent = sorted(shard for shard in shard_bytes if not (self.directory / shard).exists())
@@ -48,14 +54,17 @@ class HubCheckpoint(Checkpoint):
         self._fetch({SINGLE_SHARD: sum(spec.nbytes for spec in tensor_specs(self.config).values())})
 
 
-def _download(repository: str, file: str, commit: str | None) -> Path | None:
-    """The file in the cache, or None if the repository has no such file."""
+def _download(repository: str, file: str, commit: str | None, *, optional: bool = False) -> Path | None:
+    """The file in the cache, or None if the repository has no such file, or if it is optional and out of reach."""
     # What the cache knows of a commit is final, the absence of a file included, so offline use works.
     if commit is not None and (cached := try_to_load_from_cache(repository, file, revision=commit)) is not None:
         return Path(cached) if isinstance(cached, str) else None
     try:
         return Path(hf_hub_download(repository, file, revision=commit, library_name="rorqual"))
     except errors.LocalEntryNotFoundError as error:
+        if optional:  # Another program may have filled the cache, without noting which files do not exist.
+            log.info("The Hub can't be asked whether %s has a %s, so none is used.", repository, file)
+            return None
         raise ModelError(_unreachable(repository, file, error)) from None
     except errors.EntryNotFoundError:
         return None

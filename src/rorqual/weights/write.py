@@ -16,6 +16,7 @@ from pathlib import Path
 import torch
 
 from rorqual.errors import CapacityError, ModelError
+from rorqual.weights.calibration import CALIBRATION
 from rorqual.weights.checkpoint import CONFIG, INDEX
 from rorqual.weights.schema import TensorSpec, tensor_specs
 from rorqual.weights.source import Source
@@ -136,10 +137,10 @@ def _replace(target: Path, staged: Path, aside: Path) -> None:
     if not target.exists():
         staged.rename(target)
     else:
-        written = set(os.listdir(staged))
+        stale = {*os.listdir(staged), CALIBRATION}  # The temperatures were fitted to the old weights.
 
         def replaced(parent: str, names: list[str]) -> list[str]:
-            return [name for name in names if Path(parent) == target and (name in written or _SHARD.fullmatch(name))]
+            return [name for name in names if Path(parent) == target and (name in stale or _SHARD.fullmatch(name))]
 
         shutil.copytree(target, staged, symlinks=True, ignore=replaced, dirs_exist_ok=True)
         if not _exchange(staged, target):  # After a crash between these, the next write puts the old one back.
