@@ -62,7 +62,9 @@ def test_golden_patches_match_bit_for_bit(entry):
     assert image.patches.dtype == torch.bfloat16
     assert image.patches.shape == (image.grid[0] * image.grid[1], 3 * 14 * 14)
     assert hashlib.sha256(image.patches.view(torch.uint8).numpy().tobytes()).hexdigest() == PATCH_SHA256[entry["file"]]
-    assert image.token_types == CASE["token_types"][entry["start"] : entry["start"] + entry["length"]]
+    (rows, columns), (start, cell, newline, end) = image.token_grid, range(4)
+    types = [start, *([cell] * columns + [newline]) * rows, end]
+    assert types == CASE["token_types"][entry["start"] : entry["start"] + entry["length"]]
 
 
 def test_placeholders_expand_to_the_golden_prompt():

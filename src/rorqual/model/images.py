@@ -25,8 +25,6 @@ from rorqual.errors import RequestError
 if TYPE_CHECKING:
     from rorqual.config import VisionConfig
 
-START, CELL, NEWLINE, END = range(4)
-
 MAX_IMAGE_BYTES = 64 * 2**20
 MAX_IMAGE_PIXELS = 80_000_000
 MAX_IMAGE_SIDE = 2**17
@@ -52,12 +50,6 @@ class Image:
     def span_length(self) -> int:
         """The number of positions that the image takes in a prompt."""
         return _span_length(*self.token_grid)
-
-    @property
-    def token_types(self) -> list[int]:
-        """START, CELL, NEWLINE or END for each position of the span."""
-        rows, columns = self.token_grid
-        return [START, *([CELL] * columns + [NEWLINE]) * rows, END]
 
     @cached_property
     def digest(self) -> bytes:
