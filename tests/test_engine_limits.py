@@ -1,6 +1,7 @@
 """What the engine refuses, and how it divides memory."""
 
 import math
+import shutil
 
 import numpy as np
 import pytest
@@ -137,6 +138,51 @@ def test_the_default_model_says_what_it_is_and_defaults_shrink_to_the_budget(cap
     assert info.pool_bytes == info.cache_tokens * info.config.bytes_per_token
 
 
+def test_a_ram_budget_on_a_cpu_is_shared_between_pages_and_parking():
+    loader = Loader(source.open_source(CHECKPOINT), torch.device("cpu"), EXACT, drafter=False)
+    made = plan.make_plan(loader, plan.Limits(slots=256, ram_bytes=GIB))
+    layout = made.layout
+    further_pages = layout.pages - layout.pages_for(layout.context_tokens)
+    assert 0 < further_pages * layout.page_bytes <= made.parking_bytes
+    assert made.weight_bytes + made.scratch_bytes + layout.total_bytes(torch.float32) + made.parking_bytes <= GIB
+
+
+@pytest.mark.parametrize(
+    ("line", "directory", "limit", "used"),
+    [
+        ("0::/", "", "memory.max", "anon"),
+        ("0::/jobs/one", "jobs", "memory.max", "anon"),
+        ("4:memory:/jobs/one", "memory/jobs/one", "memory.limit_in_bytes", "total_rss"),
+        ("4:memory:/the/hosts/name", "memory", "memory.limit_in_bytes", "total_rss"),
+    ],
+)
+def test_a_cgroups_limit_bounds_the_ram(tmp_path, monkeypatch, line, directory, limit, used):
+    monkeypatch.setattr(placement, "_GROUPS", tmp_path)
+    monkeypatch.setattr(placement, "_OWN_GROUPS", tmp_path / "own")
+    (tmp_path / "own").write_text(f"2:cpu,cpuacct:/\n{line}\n")
+    (group := tmp_path / directory).mkdir(parents=True, exist_ok=True)
+    (group / "memory.stat").write_text(f"cache 500\n{used} 300\n")
+    (group / limit).write_text("1000\n")
+    cpu = torch.device("cpu")
+    assert (placement.free_memory(cpu), placement.total_memory(cpu)) == (700, 1000)
+    (group / limit).write_text("max\n" if limit == "memory.max" else f"{2**63 - 4096}\n")
+    assert 1000 < placement.free_memory(cpu) <= placement.total_memory(cpu) < 2**50
+
+
+def test_a_tokenizer_must_be_a_path():
+    for start in rorqual.Engine, rorqual.load_model:
+        with pytest.raises(rorqual.ModelError, match=r"tokenizer must be.*not int"):
+            start(CHECKPOINT, tokenizer=3)
+
+
+def test_load_model_takes_the_tokenizer_that_a_checkpoint_lacks(tmp_path):
+    shutil.copytree(CHECKPOINT, tmp_path / "bare", ignore=shutil.ignore_patterns("tokenizer.json"))
+    with pytest.raises(rorqual.ModelError, match="give tokenizer"):
+        rorqual.load_model(tmp_path / "bare", device="cpu")
+    model = rorqual.load_model(tmp_path / "bare", device="cpu", tokenizer=CHECKPOINT)
+    assert model(torch.tensor([PROMPT]))[0, -1].argmax() == TEXT["greedy_ids"][0]
+
+
 def test_without_a_source_checkout_a_model_must_be_given(monkeypatch, tmp_path):
     monkeypatch.setattr(source, "__file__", str(tmp_path / "lib/rorqual/weights/source.py"))
     with pytest.raises(rorqual.ModelError, match="No model was given"):
@@ -147,6 +193,7 @@ def test_without_a_source_checkout_a_model_must_be_given(monkeypatch, tmp_path):
 def plan_for_an_h100(monkeypatch):
     for module in plan, placement:
         monkeypatch.setattr(module, "free_memory", lambda device: (78 if device.type == "cuda" else 120) * GIB)
+        monkeypatch.setattr(module, "total_memory", lambda device: (80 if device.type == "cuda" else 128) * GIB)
 
     def make(spec, numerics=TUNED, **limits):
         loader = Loader(source.open_source(spec), torch.device("cuda", 0), numerics, drafter=False)
@@ -170,3 +217,20 @@ def test_a_gpu_plan_names_the_memory_that_is_short(plan_for_an_h100):
         plan_for_an_h100("synthetic:released,experts=64", EXACT, gpu_bytes=24 * GIB)
     with pytest.raises(rorqual.CapacityError, match=r"Engram tables.*Raise ram"):
         plan_for_an_h100("synthetic:released,experts=64", ram_bytes=GIB)
+    with pytest.raises(rorqual.CapacityError, match="Even all of the GPU memory is too little"):
+        plan_for_an_h100("synthetic:released,experts=64", slots=4096, step_tokens=32768, context_tokens=2**20)
+
+
+@pytest.mark.parametrize(
+    ("weights", "tables", "remedy"),
+    [
+        (79, 1, r"free\)\. Free some memory, or use a smaller model\.$"),
+        (279, 1, r"only 80.0 GiB of GPU memory in all.*no offloading or sharding.*a machine with more\.$"),
+        (100, 1, r"only 80.0 GiB of GPU memory in all.*device cpu"),
+        (1, 189, r"only 128.0 GiB of RAM in all"),
+        (279, 189, r"only 80.0 GiB of GPU memory and 128.0 GiB of RAM"),
+    ],
+)
+def test_freeing_memory_is_advised_only_if_it_could_help(plan_for_an_h100, weights, tables, remedy):
+    with pytest.raises(rorqual.CapacityError, match=remedy):
+        placement.require_memory("It", torch.device("cuda", 0), weights * GIB, tables * GIB)

@@ -19,7 +19,7 @@ from rorqual.kernels import attention, indexer
 from rorqual.model.indexer import TILE_SCORES
 from rorqual.weights.load import Loader
 from rorqual.weights.numerics import Numerics
-from rorqual.weights.placement import free_memory, gibibytes, require_memory
+from rorqual.weights.placement import free_memory, gibibytes, require_memory, total_memory
 
 log = logging.getLogger(__name__)
 
@@ -77,17 +77,21 @@ def make_plan(loader: Loader, limits: Limits) -> Plan:
         layout = min(smaller, key=needs)
     if needs(layout) > budget:
         memory, option = ("GPU memory", "gpu_memory") if on_gpu else ("RAM", "ram")
+        remedy = f"Raise {option}, free some memory, lower those limits, or use a smaller model."
+        if needs(layout) > total_memory(device):
+            remedy = f"Even all of the {memory} is too little. Lower those limits, or use a smaller model."
         raise CapacityError(
             f"{name} does not fit: it needs {gibibytes(needs(layout))} of {memory} ({gibibytes(weights)} of it for "
-            f"weights) with {_describe(layout)}, and the budget is {gibibytes(budget)}. Raise {option}, free some "
-            "memory, lower those limits, or use a smaller model."
+            f"weights) with {_describe(layout)}, and the budget is {gibibytes(budget)}. {remedy}"
         )
     if layout != wanted:
         log.warning("To fit in %s, the limits are %s.", gibibytes(budget), _describe(layout))
 
     spare = budget - needs(layout)
-    if not on_gpu and limits.ram_bytes is None:
-        spare = min(spare // 2, max(0, CPU_POOL_BYTES - layout.pages * layout.page_bytes))
+    if not on_gpu:
+        spare //= 2  # Parked sequences need the same memory.
+        if limits.ram_bytes is None:
+            spare = min(spare, max(0, CPU_POOL_BYTES - layout.pages * layout.page_bytes))
     most = min(layout.slots * layout.pages, (2**31 - 1) // layout.page_tokens)  # Rows of the pool are int32.
     layout = replace(layout, pages=min(most, layout.pages + spare // max(1, layout.page_bytes)))
     parking = ram - (tables if on_gpu else needs(layout))

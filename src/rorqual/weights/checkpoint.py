@@ -68,7 +68,9 @@ class Checkpoint:
             return torch.zeros(self.config.vocab_size, dtype=torch.int32, device="cpu")
         if self._classes is None:
             if (path := self._engram_tokenizer_path) is None:
-                raise ModelError(f"{self.name} has no {TOKENIZER}, which Engram needs. Add it, or give --tokenizer.")
+                raise ModelError(
+                    f"{self.name} has no {TOKENIZER}, which Engram needs. Add it, or give tokenizer (--tokenizer)."
+                )
             tokenizer = read_tokenizer(path, self.config)
             try:
                 self._classes = ngrams.token_classes(tokenizer, self.config)

@@ -34,14 +34,19 @@ _EXPERT = re.compile(r"(?<=\.experts)\.\d+")
 
 
 def load_model(
-    model: str | os.PathLike[str] | None = None, *, device: str | torch.device | None = None, numerics: str = "fast"
+    model: str | os.PathLike[str] | None = None,
+    *,
+    device: str | torch.device | None = None,
+    numerics: str = "fast",
+    tokenizer: str | os.PathLike[str] | None = None,
 ) -> Transformer:
     """Load a checkpoint directory, a Hugging Face id or `synthetic:SPEC` as a `torch.nn.Module`.
 
     `numerics` is "exact" (fp32) or "fast". The device is a GPU if there is one. The default model is a tiny test one.
+    `tokenizer` gives Engram its classes if the checkpoint has no tokenizer of its own.
     """
     chosen = choose_device(device)
-    source = open_source(model)
+    source = open_source(model, tokenizer=tokenizer)
     try:
         return Loader(source, chosen, choose_numerics(numerics, source.config, chosen)).load()
     finally:

@@ -4,6 +4,7 @@ import contextlib
 import math
 import mmap
 import weakref
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
@@ -14,6 +15,9 @@ from torch import Tensor
 from rorqual.errors import CapacityError
 
 _PORTABLE_AND_MAPPED = 3
+_OWN_GROUPS, _GROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
+_GROUP_FILES = {"": ("memory.max", "anon"), "memory": ("memory.limit_in_bytes", "total_rss")}
+"""The limit's file and the key of what is used, by controller: none in cgroup v2, and "memory" in v1."""
 
 
 def gibibytes(size: float) -> str:
@@ -25,25 +29,57 @@ def free_memory(device: torch.device) -> int:
     if device.type == "cuda":
         cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
         return torch.cuda.mem_get_info(device)[0] + cached
-    free = int(psutil.virtual_memory().available)
-    # A container's limit is not in the machine's totals. Its file cache can be dropped, so only the rest counts.
-    with contextlib.suppress(OSError, ValueError, KeyError):
-        group = Path("/sys/fs/cgroup")
-        used = dict(line.split() for line in (group / "memory.stat").read_text().splitlines())["anon"]
-        free = min(free, int((group / "memory.max").read_text()) - int(used))
-    return free
+    return min([int(psutil.virtual_memory().available), *(max(0, limit - used) for limit, used in _group_limits())])
+
+
+def total_memory(device: torch.device) -> int:
+    """The most that this process could have if nothing else held any."""
+    if device.type == "cuda":
+        return torch.cuda.mem_get_info(device)[1]
+    return min([int(psutil.virtual_memory().total), *(limit for limit, _ in _group_limits())])
+
+
+def _group_limits() -> Iterator[tuple[int, int]]:
+    """The limit and the bytes in use of this process's control group, and of each above it that has a limit.
+
+    A container's limit is not in the machine's totals. Its file cache can be dropped, so only the rest counts as used.
+    """
+    try:
+        lines = _OWN_GROUPS.read_text(errors="surrogateescape").splitlines()
+    except OSError:
+        return
+    for _, controller, path in (line.split(":", 2) for line in lines):
+        if controller not in _GROUP_FILES:
+            continue
+        (limit, used), own = _GROUP_FILES[controller], Path(path.lstrip("/"))
+        for group in (_GROUPS / controller / each for each in (own, *own.parents)):
+            with contextlib.suppress(OSError, ValueError, KeyError):  # A container may see only its own, as the root.
+                figures = dict(line.split() for line in (group / "memory.stat").read_text().splitlines())
+                yield int((group / limit).read_text()), int(figures[used])
 
 
 def require_memory(name: str, device: torch.device, device_bytes: int, host_bytes: int) -> None:
     """Refuse a model that does not fit, before anything is downloaded or read."""
-    needs = [(device_bytes, free_memory(device), "GPU memory" if device.type == "cuda" else "RAM")]
+    host = torch.device("cpu")
+    needs = [(device_bytes, device, "GPU memory" if device.type == "cuda" else "RAM", "")]
     if host_bytes:
-        needs.append((host_bytes, free_memory(torch.device("cpu")), "RAM for its Engram tables"))
-    if any(needed > free for needed, free, _ in needs):
-        parts = " and ".join(
-            f"{gibibytes(needed)} of {what} ({gibibytes(free)} is free)" for needed, free, what in needs
+        needs.append((host_bytes, host, "RAM", " for its Engram tables"))
+    if all(needed <= free_memory(place) for needed, place, _, _ in needs):
+        return
+    parts = " and ".join(
+        f"{gibibytes(needed)} of {kind}{use} ({gibibytes(free_memory(place))} is free)"
+        for needed, place, kind, use in needs
+    )
+    remedy = "Free some memory, or use a smaller model."
+    totals = [(total_memory(place), needed, kind) for needed, place, kind, _ in needs]
+    if too_small := " and ".join(f"{gibibytes(total)} of {kind}" for total, needed, kind in totals if needed > total):
+        remedy = (
+            f"There is only {too_small} in all. All weights but Engram's tables must fit on one device, since there is "
+            "no offloading or sharding yet. Use a smaller model, or a machine with more."
         )
-        raise CapacityError(f"{name} does not fit: it needs {parts}. Free some memory, or use a smaller model.")
+        if device_bytes + host_bytes < free_memory(host):
+            remedy += " The weights do fit in RAM, where device cpu (--device cpu) would run them slowly."
+    raise CapacityError(f"{name} does not fit: it needs {parts}. {remedy}")
 
 
 def host_table(shape: tuple[int, ...], reader: torch.device) -> Tensor:

@@ -14,6 +14,8 @@ TOKENIZER = "tokenizer.json"
 
 def find_tokenizer(place: str | os.PathLike[str]) -> Path:
     """The file that a `tokenizer` option names, itself or through its directory."""
+    if not isinstance(place, str | os.PathLike):
+        raise ModelError(f"tokenizer must be the path of a {TOKENIZER} or its directory, not {type(place).__name__}.")
     path = Path(os.path.expanduser(place))
     if os.path.isdir(path):
         path /= TOKENIZER
