@@ -8,7 +8,7 @@ shift
 [ -d "$work/public" ] || python -m recipes.public --out "$work/public" --downloads "$work/downloads" \
     --heldout "$work/heldout"
 if [ ! -d "$work/teacher" ]; then
-    python -m recipes.teacher.topics "$work/downloads/WORDNET" >"$work/topics.txt"
+    python -m recipes.teacher.topics "$work/downloads/wordnet-base/files/usr/share/wordnet" >"$work/topics.txt"
     python -m recipes.teacher --model HuggingFaceTB/SmolLM2-135M-Instruct --topics "$work/topics.txt" \
         --out "$work/teacher" --conversations 365000 --check
 fi
