@@ -165,3 +165,14 @@ def test_a_split_keeps_each_conversation_on_one_side(tmp_path):
     assert (len(training), len(validation)) in ((54, 6), (53, 7)) and not training & validation
     assert [part.digest for part in corpus.split(0.1, 10**6)] == [part.digest for part in parts]
     assert [len(part) for part in corpus_of(tmp_path, [{"prompt": "a", "text": "b"}]).split(0.9, 100)] == [1, 0]
+
+
+def test_an_answer_can_be_scored_from_one_of_its_characters_on(tmp_path):
+    turns = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "The cat, the cat.", "score_from": 16}]
+    (document,) = corpus_of(tmp_path, [{"messages": turns * 2}])
+    assert document.tokens[document.scored].tolist() == [*TOKENIZER.encode_plain("."), END] * 2
+    assert len(document) > 2 * len(TOKENIZER.encode_plain("The cat, the cat."))
+    for number, wrong in enumerate(({"score_from": 18}, {"score_from": "1"}, {"reasoning_content": "Hm."})):
+        (folder := tmp_path / str(number)).mkdir()
+        with pytest.raises(DataError, match="score_from"):
+            corpus_of(folder, [{"messages": [turns[0], turns[1] | wrong]}])

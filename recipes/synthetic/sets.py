@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from recipes.records import Record
-from recipes.synthetic import basics, copying, tools
+from recipes.synthetic import basics, copying, loops, tools
 from recipes.synthetic.filler import Filler
 from recipes.synthetic.material import TURN_TOKENS, Material, estimate_tokens, token_counter
 from recipes.synthetic.phrasebook import Phrasebook
@@ -20,6 +20,7 @@ MILLION_TOKENS = {
     "copying": 6.0,
     "tools": 35.0,
     "basics": 2.0,
+    "loops": 4.0,
 }
 SHORT_TOKENS, LONG_TOKENS = 600, 4096
 _PREAMBLE_TOKENS, _CALL_TOKENS = 270, 30
@@ -52,6 +53,7 @@ class Maker:
         make: Callable[[], Record] = {
             "copying": lambda: copying.record(book),
             "tools": lambda: tools.record(book, self.material),
+            "loops": lambda: loops.record(book.rng, self.material),
             "basics": lambda: basics.record(book, self.material),
         }[name]
         return ((record, _rough_tokens(record)) for record in iter(make, None))

@@ -81,7 +81,9 @@ def test_interpreted_passes_give_the_gradients_of_the_twins(fused_device):
 @pytest.mark.parametrize("switches", [Switches(), EVERYTHING], ids=["pre-training", "everything"])
 def test_bf16_passes_are_as_accurate_as_the_twins_and_graphs_repeat_their_bits(switches):
     config, device = odd_config(**FIVE_LAYERS), torch.device("cuda")
-    switches = dataclasses.replace(switches, draft_anchors=100 * switches.draft_anchors)  # As many rows as the backbone.
+    switches = dataclasses.replace(
+        switches, draft_anchors=100 * switches.draft_anchors
+    )  # As many rows as the backbone.
     batches = [random_batch(config, switches, [[300, 7, 150], [512]], 512, seed)[1] for seed in range(4)]
     exact, _ = run_passes(config, Numerics(torch.float32, TrainingKernels()), device, switches, batches)
     twins, _ = run_passes(config, Numerics(torch.bfloat16, TrainingKernels()), device, switches, batches)

@@ -53,13 +53,14 @@ class _Sent(NamedTuple):
     last_step: int
     values: Tensor
     """[steps, measures]"""
-    arrived: torch.cuda.Event | None
+    arrived: torch.cuda.Event | float
+    """On a CPU, the time at which they were ready."""
     rate: float
     tokens: int
 
 
 class StageLog:
-    def __init__(self, board: Board, name: str, steps: int, done: int, every: int) -> None:
+    def __init__(self, board: Board, name: str, steps: int, done: int, every: int, device: torch.device) -> None:
         """For a stage of `steps`, of which `done` are behind it. It records the mean of `every` steps."""
         self.latest: dict[str, float] = {}
         self._board, self._name, self._steps, self._done, self._every = board, name, steps, done, every
@@ -67,7 +68,7 @@ class StageLog:
         self._rows: list[Tensor] = []
         self._sent: deque[_Sent] = deque()
         self._step, self._rate, self._tokens = 0, 0.0, 0
-        self._read_at, self._line_at = time.perf_counter(), -math.inf
+        self._last, self._line_at = _mark(device), -math.inf
         console = Console(stderr=True)
         counts = progress.BarColumn(), progress.MofNCompleteColumn(), progress.TimeRemainingColumn()
         columns = progress.TextColumn(name), *counts, progress.TextColumn("{task.description}")
@@ -93,7 +94,7 @@ class StageLog:
         if step % self._every == 0:
             self._send()
             # Waiting for the interval before this one leaves the device a whole interval of queued work.
-            if len(self._sent) > 1 or self._sent[0].arrived is None:
+            if len(self._sent) > 1 or isinstance(self._sent[0].arrived, float):
                 self._read(self._sent.popleft())
 
     def drain(self) -> None:
@@ -104,21 +105,23 @@ class StageLog:
             self._read(self._sent.popleft())
 
     def _send(self) -> None:
-        values, arrived = torch.stack(self._rows), None
-        if values.is_cuda:
-            values, arrived = values.to("cpu", non_blocking=True), torch.cuda.Event()
-            arrived.record()
-        self._sent.append(_Sent(self._step, values, arrived, self._rate, self._tokens))
+        values = torch.stack(self._rows).to("cpu", non_blocking=True)
+        self._sent.append(_Sent(self._step, values, _mark(self._rows[0].device), self._rate, self._tokens))
         self._rows, self._tokens = [], 0
 
     def _read(self, sent: _Sent) -> None:
-        if sent.arrived is not None:
+        if isinstance(sent.arrived, float):
+            assert isinstance(self._last, float)
+            seconds = sent.arrived - self._last
+        else:  # The host may read two intervals at once, so only the device knows how long each took.
+            assert not isinstance(self._last, float)
             sent.arrived.synchronize()
+            seconds = self._last.elapsed_time(sent.arrived) / 1000
         for row, column in (~sent.values.isfinite()).nonzero().tolist():
             step = sent.last_step - len(sent.values) + 1 + row
             raise Diverged(f"{self._names[column]} is {float(sent.values[row, column])} at step {step:,}")
         now, self._done = time.perf_counter(), self._done + len(sent.values)
-        speed, self._read_at = sent.tokens / (now - self._read_at), now
+        speed, self._last = sent.tokens / seconds, sent.arrived
         self.latest = dict(zip(self._names, sent.values.mean(0).tolist(), strict=True))
         self._board.write(sent.last_step, "train", self.latest | {"rate": sent.rate, "tokens_per_second": speed})
         text = f"{describe(self.latest, 1)}, {speed:,.0f} tokens/s"
@@ -126,6 +129,15 @@ class StageLog:
         if self._bar.disable and now - self._line_at >= LINE_SECONDS:
             self._line_at = now
             log.info("%s: step %s of %s, %s", self._name, f"{self._done:,}", f"{self._steps:,}", text)
+
+
+def _mark(device: torch.device) -> torch.cuda.Event | float:
+    """The moment at which the device has done all that it has been given."""
+    if device.type != "cuda":
+        return time.perf_counter()
+    event = torch.cuda.Event(enable_timing=True)
+    event.record()
+    return event
 
 
 def describe(measures: Mapping[str, float], most: int | None = None) -> str:

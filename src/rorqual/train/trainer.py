@@ -153,7 +153,8 @@ class _Trainer:
         stage, recipe, keeping = context.stage, context.recipe, context.recipe.run
         with contextlib.ExitStack() as stack:
             work, self._unfinished = stages.begin(context, self._done, self._unfinished, stack), None
-            shown = stack.enter_context(StageLog(board, stage.name, stage.steps, self._done, keeping.log_steps).shown())
+            shown = StageLog(board, stage.name, stage.steps, self._done, keeping.log_steps, self._setup.device)
+            stack.enter_context(shown.shown())
             while self._done < stage.steps:
                 rate = recipe.optimizer.learning_rate * context.planned.rate_factor(self._done)
                 measures, tokens = work.step(self._done, rate)

@@ -57,8 +57,9 @@ class Encoder:
         for (text, control), is_scored in zip(transcript.parts, transcript.scored, strict=True):
             if text:
                 tokens += self._words.encode(text)
-            count = _write_image(next(images), len(tokens) // _ID_BYTES, writer) if control == IMAGE else 1
-            tokens += _packed(self._controls[control]) * count
+            if control:
+                count = _write_image(next(images), len(tokens) // _ID_BYTES, writer) if control == IMAGE else 1
+                tokens += _packed(self._controls[control]) * count
             scored += (b"\1" if is_scored else b"\0") * (len(tokens) // _ID_BYTES - len(scored))
         writer.add("tokens", bytes(tokens))
         writer.add("scored", bytes(scored))

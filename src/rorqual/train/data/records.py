@@ -140,6 +140,14 @@ def _prepare_message(message: dict[str, Any], where: str, path: Path, linked: di
     if message.get("prefix"):
         raise RequestError(f"{where} has prefix, but the answers in data must be whole. Remove it.")
     content = message.get("content")
+    if (first := message.get("score_from")) is not None:
+        others = any(message.get(key) for key in ("reasoning_content", "reasoning", "tool_calls"))
+        if message.get("role") != "assistant" or not isinstance(content, str) or others:
+            raise RequestError(f"{where} has score_from, which suits only an answer that is plain text. Remove it.")
+        if type(first) is not int or not 0 <= first <= len(content):
+            raise RequestError(
+                f"{where}.score_from is {first!r:.80}. Give a number of characters, 0 to {len(content)}."
+            )
     for index, part in enumerate(content if isinstance(content, list) else ()):
         if isinstance(part, dict) and part.get("type") == "image_url":
             url = image.get("url") if isinstance(image := part.get("image_url"), dict) else image

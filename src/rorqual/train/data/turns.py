@@ -36,16 +36,20 @@ def transcripts(record: Record) -> Iterator[Transcript]:
     answers = [index for index, message in enumerate(record.messages) if message["role"] == "assistant"]
     if not answers:
         raise RequestError("the conversation has no assistant message, so there is nothing to learn from it.")
-    wanted = {index for index in answers if record.messages[index].get("weight") != 0}
+    wanted = {
+        index: record.messages[index].get("score_from") or 0
+        for index in answers
+        if record.messages[index].get("weight") != 0
+    }
     if record.tools or not conversation.thinking_mode:
-        yield _transcript(*lay_out(conversation), [index in wanted for index in answers])
+        yield _transcript(*lay_out(conversation), [wanted.get(index) for index in answers])
         return
     alone = [index for index in answers if index in wanted and turns[index].reasoning_content]
-    shared = wanted.difference(alone)
+    shared = {index: wanted[index] for index in wanted.keys() - alone}
     if shared or not alone:
         last = max(shared, default=answers[-1])
         plain = recipe.Conversation(turns[: last + 1], thinking_mode=False)
-        yield _transcript(*lay_out(plain), [index in shared for index in answers if index <= last])
+        yield _transcript(*lay_out(plain), [shared.get(index) for index in answers if index <= last])
     characters = 0
     for index in alone:
         before = recipe.Conversation(turns[:index], thinking_mode=True, reasoning_effort=conversation.reasoning_effort)
@@ -69,18 +73,24 @@ def caption_of(record: Record) -> str | None:
     return record.caption or next(answers, None)
 
 
-def _transcript(parts: list[Part], images: list[recipe.ImageSource], wanted: Sequence[bool]) -> Transcript:
-    """`wanted` says for each answer in `parts` whether it is scored."""
+def _transcript(parts: list[Part], images: list[recipe.ImageSource], wanted: Sequence[int | None]) -> Transcript:
+    """`wanted` has, for each answer in `parts`, the character from which it is scored, or None."""
+    kept: list[Part] = []
     scored: list[bool] = []
-    controls = [control for _, control in parts]
-    for is_wanted in wanted:
+    controls, stop = [control for _, control in parts], 0
+    for first in wanted:
         # The prompt supplies the role, and the token after it that opens or closes the reasoning.
-        start = controls.index(_ASSISTANT, len(scored)) + 2
-        scored += [False] * (start - len(scored)) + [is_wanted] * (controls.index(_END, start) + 1 - start)
-    return Transcript(parts[: len(scored)], scored, images[: controls[: len(scored)].count(IMAGE)])
+        start = controls.index(_ASSISTANT, stop) + 2
+        given, stop = parts[stop:start], controls.index(_END, start) + 1
+        answer = parts[start:stop]
+        if first:
+            given, answer = [*given, *answer[:-1], (answer[-1][0][:first], "")], [(answer[-1][0][first:], _END)]
+        kept += given + answer
+        scored += [False] * len(given) + [first is not None] * len(answer)
+    return Transcript(kept, scored, images[: controls[:stop].count(IMAGE)])
 
 
 def _with_reasoning(turn: recipe.Message) -> list[Part]:
     """What the model writes after `<think>`. The recipe shows that only in a conversation with tools."""
-    whole = _transcript(*lay_out(recipe.Conversation([turn], thinking_mode=True, tools=_ANY_TOOLS)), [True])
+    whole = _transcript(*lay_out(recipe.Conversation([turn], thinking_mode=True, tools=_ANY_TOOLS)), [0])
     return whole.parts[whole.scored.index(True) :]
