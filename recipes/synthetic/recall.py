@@ -40,7 +40,7 @@ class Recall:
 
     def _chat(self, facts: list[Fact], tokens: int) -> Record | None:
         book, rng, opening, questions = self._book, self._rng, [], self._questions(facts)
-        if book.chance(0.1):
+        if book.chance(0.16):
             told, facts = facts[:3], facts[3:]
             lines = [book.draw("persona"), *(fact.planted(book) for fact in told)]
             opening = [system(rng.choice(" \n").join(lines[rng.randint(0, 1) :]))]

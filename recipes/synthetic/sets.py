@@ -49,7 +49,7 @@ class Maker:
             count = token_counter(None if name == "recall_short" else self.tokenizer)
             recall = Recall(book, Filler(self.material, book, count), count)
             lengths = (self._length(name, book.rng) for _ in itertools.count())
-            return ((recall.record(length, 0.12 if name == "recall_short" else 0.25), length) for length in lengths)
+            return ((recall.record(length, 0.25), length) for length in lengths)
         make: Callable[[], Record] = {
             "copying": lambda: copying.record(book),
             "tools": lambda: tools.record(book, self.material),
