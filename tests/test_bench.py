@@ -82,7 +82,7 @@ def test_equal_answers_share_their_experts(engine):
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_json_puts_each_speed_beside_a_floor_from_the_same_run(device):
-    status, out, _ = rorqual("bench", *SMALL, "--device", device, "--json")
+    status, out, _ = rorqual("bench", "--model", CHECKPOINT, *SMALL, "--device", device, "--json")
     report = json.loads(out)
     (_, decode), (prefill,), limits = report["decode"], report["prefill"], report["limits"]
     assert status == 0 and not report["synthetic"] and "torch" in report["versions"]
@@ -95,7 +95,7 @@ def test_json_puts_each_speed_beside_a_floor_from_the_same_run(device):
 
 
 def test_the_tables_name_the_device_and_their_caveats():
-    status, out, _ = rorqual("bench", *SMALL, "--device", "cpu")
+    status, out, _ = rorqual("bench", "--model", CHECKPOINT, *SMALL, "--device", "cpu")
     assert status == 0
     for words in "CPU", "PyTorch kernels", "Decode batch", "Prefill tokens", "uniform routing", "flatter":
         assert words in out

@@ -13,7 +13,8 @@ from pathlib import Path
 import PIL.Image
 import pytest
 
-from commands import Stream, rorqual
+import commands
+from commands import Stream
 from rorqual import Engine, Output, __version__
 from rorqual.chat.tokenizer import Tokenizer
 from rorqual.cli import terminal
@@ -34,8 +35,14 @@ ASK_TEXT = ["--system", SYSTEM, QUESTION]
 ASK_IMAGE = [*PICTURES, "Describe the two pictures. <image> and <image> Give a short answer."]
 GREEDY = ["--temperature", 0]
 QUICK = ["--device", "cpu", *GREEDY, "--max-tokens", 2]
+MODEL = ["--model", str(GOLDEN / "checkpoint")]
 COMMAND = [sys.executable, "-m", "rorqual"]
 ENVIRONMENT = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+
+
+def rorqual(command, *arguments, stdin=None):
+    """On the golden checkpoint, unless the arguments name another model."""
+    return commands.rorqual(command, *MODEL, *arguments, stdin=stdin)
 
 
 def expect_golden_sentences(device):
@@ -44,7 +51,7 @@ def expect_golden_sentences(device):
             "generate", *arguments, *GREEDY, "--device", device, "--max-tokens", len(case["greedy_ids"])
         )
         assert (status, out) == (0, case["greedy_text"] + "\n")
-        assert f"Prompt: {case['prompt_len']} tokens" in err and "test model" in err
+        assert f"Prompt: {case['prompt_len']} tokens" in err and "bundled" not in err
 
 
 def test_the_golden_prompts_get_their_sentences():
@@ -253,7 +260,7 @@ def read_until(descriptor, wanted):
 @pytest.mark.skipif(os.name != "posix", reason="needs a pseudo-terminal")
 def test_ctrl_c_stops_an_answer_but_not_the_chat():
     ours, theirs = os.openpty()
-    arguments = ["chat", "--device", "cpu", "--system", SYSTEM, "--temperature", "0", "--ignore-eos"]
+    arguments = ["chat", *MODEL, "--device", "cpu", "--system", SYSTEM, "--temperature", "0", "--ignore-eos"]
     process = subprocess.Popen(COMMAND + arguments, stdin=theirs, stdout=theirs, stderr=theirs, env=ENVIRONMENT)
     os.close(theirs)
     try:
@@ -270,7 +277,7 @@ def test_ctrl_c_stops_an_answer_but_not_the_chat():
 
 
 def test_a_closed_pipe_ends_the_answer_quietly():
-    arguments = ["generate", "Hello", "--device", "cpu", "--ignore-eos"]
+    arguments = ["generate", "Hello", *MODEL, "--device", "cpu", "--ignore-eos"]
     with subprocess.Popen(
         COMMAND + arguments, stdout=subprocess.PIPE, stderr=subprocess.PIPE, env=ENVIRONMENT
     ) as process:

@@ -127,11 +127,10 @@ def test_a_model_that_does_not_fit_is_refused_before_loading(monkeypatch):
         rorqual.Engine(CHECKPOINT, device="cpu", ram="40MiB", max_model_len=16384)
 
 
-def test_the_default_model_says_what_it_is_and_defaults_shrink_to_the_budget(caplog):
-    with rorqual.Engine(device="cpu", ram="128MiB") as engine:
+def test_default_limits_shrink_to_the_budget(caplog):
+    with rorqual.Engine(CHECKPOINT, device="cpu", ram="128MiB") as engine:
         info = engine.info
         assert engine.generate(PROMPT, max_tokens=1, temperature=0).text == "The"
-    assert "tiny random test model" in caplog.text
     assert f"max_model_len={info.max_model_len}," in caplog.text
     assert info.max_model_len <= info.cache_tokens <= info.max_model_len * info.max_num_seqs
     assert info.weight_bytes + info.scratch_bytes + info.pool_bytes <= 128 << 20
@@ -181,12 +180,6 @@ def test_load_model_takes_the_tokenizer_that_a_checkpoint_lacks(tmp_path):
         rorqual.load_model(tmp_path / "bare", device="cpu")
     model = rorqual.load_model(tmp_path / "bare", device="cpu", tokenizer=CHECKPOINT)
     assert model(torch.tensor([PROMPT]))[0, -1].argmax() == TEXT["greedy_ids"][0]
-
-
-def test_without_a_source_checkout_a_model_must_be_given(monkeypatch, tmp_path):
-    monkeypatch.setattr(source, "__file__", str(tmp_path / "lib/rorqual/weights/source.py"))
-    with pytest.raises(rorqual.ModelError, match="No model was given"):
-        rorqual.load_model()
 
 
 @pytest.fixture

@@ -81,13 +81,20 @@ def test_replay_is_scored_as_the_engines_steps_run_it(monkeypatch):
 def test_approximations_report_their_costs(tmp_path):
     path = write_lines(tmp_path / "a.jsonl", [{"prompt": prose(10), "text": "Yes."}, {"text": "a"}])
     report = evaluate(path, "--approximations")
-    numerics, replayed = report["approximations"]["numerics"], report["approximations"]["replay"]
-    exact, fast = report["bits_per_byte"], evaluate(path, "--numerics", "fast")["bits_per_byte"]
-    # Two runs may batch their requests differently.
-    assert numerics == pytest.approx({"exact": exact, "fast": fast, "cost": fast - exact}, abs=TOLERANCE)
+    assert report["approximations"]["numerics"] is None  # On a CPU there is nothing to compare.
+    replayed = report["approximations"]["replay"]
     expected = bits(CHAT.render([user(prose(10))]).token_ids, TOKENIZER.encode_plain("Yes.")) / 4
     assert (replayed["prompts"], replayed["bytes"], replayed["full"]) == (1, 4, pytest.approx(expected, abs=TOLERANCE))
     assert replayed["cost"] == replayed["replay"] - replayed["full"] != 0
+
+
+@pytest.mark.gpu
+def test_the_cost_of_fast_numerics_is_the_difference_of_two_runs(tmp_path):
+    path = write_lines(tmp_path / "a.jsonl", [{"text": prose(10)}])
+    report = evaluate(path, "--device", "cuda", "--approximations")
+    exact, fast = report["bits_per_byte"], evaluate(path, "--device", "cuda", "--numerics", "fast")["bits_per_byte"]
+    expected = {"exact": exact, "fast": fast, "cost": fast - exact}
+    assert report["approximations"]["numerics"] == pytest.approx(expected, abs=TOLERANCE)
 
 
 @pytest.mark.parametrize(

@@ -12,6 +12,7 @@ import torch
 from huggingface_hub import constants, hf_hub_download, hf_hub_url
 
 from checkpoints import GOLDEN_CHECKPOINT, INDEX, odd_config, write_checkpoint
+from rorqual import Engine
 from rorqual.errors import CapacityError, ModelError
 from rorqual.weights.calibration import CALIBRATION
 from rorqual.weights.load import load_model
@@ -117,6 +118,12 @@ def test_the_drafters_calibration_is_fetched(hub):
     temperatures = (2.0,) * open_source(GOLDEN_CHECKPOINT).config.dspark_block_size
     hub.files[CALIBRATION] = json.dumps({"version": 1, "temperatures": temperatures}).encode()
     assert load_model(REPOSITORY, device="cpu").mtp.temperatures == temperatures
+
+
+def test_the_sampling_defaults_are_fetched(hub):
+    hub.files["generation_config.json"] = b'{"top_k": 7}'
+    with Engine(REPOSITORY, device="cpu", max_model_len=64) as engine:
+        assert engine.info.sampling_defaults["top_k"] == 7
 
 
 def test_a_cache_that_knows_nothing_of_the_calibration_works_offline(hub, monkeypatch):

@@ -13,6 +13,7 @@ import numpy as np
 import numpy.typing as npt
 import torch
 
+from rorqual.api.defaults import KEYS, read_defaults
 from rorqual.api.options import Options, byte_size, whole_number
 from rorqual.api.prompts import Prompts
 from rorqual.api.results import EngineInfo, Output
@@ -22,6 +23,7 @@ from rorqual.engine import sequence
 from rorqual.engine.loop import Loop, StepReport
 from rorqual.engine.plan import Limits, Plan, make_plan, slot_bytes
 from rorqual.engine.runner import Runner
+from rorqual.engine.sampling import Sampling
 from rorqual.engine.scheduler import Scheduler
 from rorqual.errors import RequestError
 from rorqual.model.transformer import Transformer
@@ -36,10 +38,13 @@ Objects = Sequence[Mapping[str, Any]]
 
 
 class Engine:
-    """Runs a checkpoint directory, a Hugging Face id or `synthetic:SPEC`. Requests from all threads share its batches.
+    """Runs the bundled model, a checkpoint directory, a Hugging Face id or `synthetic:SPEC`.
 
-    docs/python.md describes every option. `_before_load` is for the commands: it is given the engine's `Prompts` and
-    whether the weights are synthetic before any is fetched or read, so that a bad request is refused at once.
+    Requests from all threads share its batches. docs/python.md describes every option.
+
+    The last two are for the commands. `_before_load` is given the engine's `Prompts` and whether the weights are
+    synthetic before any is fetched or read, so that a bad request is refused at once. `_measuring` leaves the
+    checkpoint's sampling defaults unread.
     """
 
     info: EngineInfo
@@ -60,6 +65,7 @@ class Engine:
         cache_dir: str | os.PathLike[str] | None = None,
         speculate: bool | None = None,
         _before_load: Callable[[Prompts, bool], object] | None = None,
+        _measuring: bool = False,
     ) -> None:
         if prefill not in ("replay", "full"):
             raise RequestError(f"prefill must be 'replay' or 'full', not {prefill!r:.80}.")
@@ -80,10 +86,11 @@ class Engine:
             plan = make_plan(loader, limits)
             path = source.tokenizer_path
             words = None if path is None else Tokenizer(path, source.config.vocab_size)
+            defaults = Sampling() if _measuring else read_defaults(source)
             if _before_load is not None:
-                prompts = Prompts(source.config, words, plan.layout.context_tokens, exact_prefill=prefill == "full")
+                prompts = Prompts(source.config, words, plan.layout.context_tokens, prefill == "full", defaults)
                 _before_load(prompts, source.synthetic)
-            self._start(_sealed(loader.load()), plan, words, prefill)
+            self._start(_sealed(loader.load()), plan, words, prefill, defaults)
         self.info = dataclasses.replace(self.info, model=source.name, synthetic=source.synthetic)
 
     @classmethod
@@ -91,10 +98,12 @@ class Engine:
         """An engine around a model that is already loaded, with any layout of the cache."""
         engine = cls.__new__(cls)
         with _on(model.device):
-            engine._start(model, plan, tokenizer, prefill)
+            engine._start(model, plan, tokenizer, prefill, Sampling())
         return engine
 
-    def _start(self, model: Transformer, plan: Plan, tokenizer: Tokenizer | None, prefill: str) -> None:
+    def _start(
+        self, model: Transformer, plan: Plan, tokenizer: Tokenizer | None, prefill: str, defaults: Sampling
+    ) -> None:
         layout = dataclasses.replace(plan.layout, config=model.config)
         with torch.inference_mode(False):  # The caller's mode would make tensors that no other thread may write to.
             runner = Runner(model, layout)
@@ -106,6 +115,7 @@ class Engine:
             config=model.config,
             device=str(model.device),
             kernels=Numerics(model.dtype, model.ops).describe(),
+            sampling_defaults={key: getattr(defaults, key) for key in KEYS},
             max_model_len=layout.context_tokens,
             max_num_seqs=layout.slots,
             max_num_batched_tokens=layout.step_tokens,
@@ -122,7 +132,7 @@ class Engine:
             model.device,
             f"{self.info.cache_tokens:,}",
         )
-        self._prompts = Prompts(model.config, tokenizer, layout.context_tokens, exact_prefill=prefill == "full")
+        self._prompts = Prompts(model.config, tokenizer, layout.context_tokens, prefill == "full", defaults)
         self._loop = Loop(runner, Scheduler(layout, slot_bytes(layout, model.dtype), plan.parking_bytes))
         weakref.finalize(self, self._loop.close)
 
@@ -199,7 +209,7 @@ class Engine:
         self._loop.on_step = observer
 
     def _options(self, sampling: Mapping[str, Any]) -> Options:
-        return Options.parse(sampling, self.info.config)
+        return self._prompts.options(sampling)
 
     def _prepare(
         self,

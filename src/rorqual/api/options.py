@@ -38,7 +38,7 @@ class Options:
     prompt_logprobs: bool
 
     @classmethod
-    def parse(cls, given: Mapping[str, Any], config: Config) -> "Options":
+    def parse(cls, given: Mapping[str, Any], config: Config, defaults: Sampling) -> "Options":
         for name in given:
             if name not in _NAMES:
                 close = difflib.get_close_matches(name, _NAMES, n=1, cutoff=0.75)
@@ -53,8 +53,9 @@ class Options:
         if not _switch("ignore_eos", given):
             stop_ids.add(config.eos_token_id)
         top = whole_number("top_logprobs", given.get("top_logprobs"), 0, min(MAX_TOP_LOGPROBS, config.vocab_size)) or 0
+        chosen = {name: given[name] for name in _SAMPLING if given.get(name) is not None}
         return cls(
-            sampling=Sampling(**{name: given[name] for name in _SAMPLING if given.get(name) is not None}),
+            sampling=dataclasses.replace(defaults, **chosen),
             max_tokens=next(iter(lengths), None),
             stop=stop if isinstance(stop, str) else tuple(stop or ()),
             stop_ids=frozenset(stop_ids),

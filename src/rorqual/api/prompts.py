@@ -13,6 +13,7 @@ from rorqual.chat.prompts import ChatFormat
 from rorqual.chat.replies import CompletionParser, ReplyParser
 from rorqual.chat.tokenizer import Tokenizer
 from rorqual.config import Config
+from rorqual.engine.sampling import Sampling
 from rorqual.engine.sequence import Request, Sequence
 from rorqual.errors import ContextLengthError, RequestError
 from rorqual.model.images import Image
@@ -24,6 +25,10 @@ class Prompts:
     tokenizer: Tokenizer | None
     context_tokens: int
     exact_prefill: bool
+    defaults: Sampling
+
+    def options(self, given: Mapping[str, Any]) -> Options:
+        return Options.parse(given, self.config, self.defaults)
 
     def prepare(
         self,

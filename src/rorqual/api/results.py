@@ -53,6 +53,8 @@ class EngineInfo:
     config: Config = field(repr=False)
     device: str
     kernels: str
+    sampling_defaults: dict[str, float] = field(hash=False)
+    """What a request gets for each option that a checkpoint may set, unless it gives its own."""
     max_model_len: int
     max_num_seqs: int
     max_num_batched_tokens: int

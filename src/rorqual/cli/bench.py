@@ -38,7 +38,7 @@ def bench(
 
     cases = Cases(tuple(batch or ()), tuple(prompt_tokens or ()), context, steps, repeats)
     limits = measure_limits(choose_device(options.device))
-    with options.start() as engine:
+    with options.start(measuring=True) as engine:
         report = run_cases(engine, cases, limits, prefill=options.prefill)
     if as_json:
         terminal.write_json(dataclasses.asdict(report))

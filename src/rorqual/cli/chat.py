@@ -35,10 +35,9 @@ _COMMAND = re.compile(r"/([a-z?]+)(?:\s+(.*))?", re.DOTALL)
 
 def chat(*, style: ChatFlags, sampling: SamplingFlags, options: EngineFlags) -> None:
     """Talk to a model in the terminal."""
-    from rorqual.api.options import Options
 
     def try_the_shortest_turn(prompts: "Prompts", synthetic: bool) -> None:
-        checked = Options.parse(sampling.for_engine(synthetic=synthetic), prompts.config)
+        checked = prompts.options(sampling.for_engine(synthetic=synthetic))
         prompts.chat([*style.opening(), {"role": "user", "content": ""}], checked, **style.for_engine())
 
     style.check()

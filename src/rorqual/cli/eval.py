@@ -31,7 +31,7 @@ def evaluate(
     from rorqual.evaluation.scores import Data, passage_tokens, score, tokenizer_of
 
     checked = Data.of([Path(path) for path in (*data, *(more or ()))])
-    with options.start(lambda prompts, _: prompts._need_tokenizer("text")) as engine:
+    with options.start(lambda prompts, _: prompts._need_tokenizer("text"), measuring=True) as engine:
         total = score(engine, checked)
         info, tokenizer, most_tokens = engine.info, tokenizer_of(engine), passage_tokens(engine)
     del engine
@@ -52,12 +52,15 @@ def evaluate(
         terminal.write_json(report)
 
 
-def _numerics_cost(options: EngineFlags, info: "EngineInfo", data: "Data", total: "Score") -> dict[str, float]:
+def _numerics_cost(options: EngineFlags, info: "EngineInfo", data: "Data", total: "Score") -> dict[str, float] | None:
     from rorqual.evaluation.scores import score
 
+    if info.device == "cpu":  # Both modes are fp32 there, and differ only in the order of their sums.
+        return None
     other = "exact" if options.numerics == "fast" else "fast"
     gc.collect()  # The engine before must have left the device.
-    with dataclasses.replace(options, numerics=other, max_model_len=info.max_model_len).start() as engine:
+    again = dataclasses.replace(options, model=info.model, numerics=other, max_model_len=info.max_model_len)
+    with again.start(measuring=True) as engine:
         bits = {options.numerics: total.bits_per_byte, other: score(engine, data).bits_per_byte}
     return {**bits, "cost": bits["fast"] - bits["exact"]}
 
@@ -93,8 +96,12 @@ def _summary(total: "Score", info: "EngineInfo") -> str:
     return text
 
 
-def _costs(numerics: dict[str, float], replay: dict[str, Any] | None) -> str:
-    text = "Fast numerics cost {cost:+.5f} bits per byte: {fast:.5f} against {exact:.5f} exact.\n".format(**numerics)
+def _costs(numerics: dict[str, float] | None, replay: dict[str, Any] | None) -> str:
+    text = "Fast numerics cost nothing here: on a CPU they are fp32 too.\n"
+    if numerics is not None:
+        text = "Fast numerics cost {cost:+.5f} bits per byte: {fast:.5f} against {exact:.5f} exact.\n".format_map(
+            numerics
+        )
     if replay is None:
         return text + "Decoder replay costs nothing here: no prompt is long enough to be replayed.\n"
     return text + (

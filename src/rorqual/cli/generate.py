@@ -40,8 +40,6 @@ def generate(
     options: EngineFlags,
 ) -> None:
     """Answer one prompt."""
-    from rorqual.api.options import Options
-
     scores: dict[str, Any] = {"logprobs": logprobs, "top_logprobs": top_logprobs, "prompt_logprobs": prompt_logprobs}
     if any(scores.values()) and not as_json:
         raise RequestError("Log-probabilities are shown only in JSON. Add --json.")
@@ -61,7 +59,7 @@ def generate(
     def prepare(prompts: "Prompts", synthetic: bool) -> None:
         for each in images:
             each.check(prompts.config)
-        checked = Options.parse(sampling.for_engine(synthetic=synthetic) | scores, prompts.config)
+        checked = prompts.options(sampling.for_engine(synthetic=synthetic) | scores)
         prepared.append(prompts.prepare(request, checked, **chat.for_engine()))
 
     with options.start(prepare) as engine:

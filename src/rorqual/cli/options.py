@@ -31,7 +31,7 @@ def flag(metavar: str, text: str, *names: str) -> Any:
 class EngineFlags:
     model: Annotated[
         str | None,
-        flag("M", "A checkpoint directory, a Hugging Face id or synthetic:SPEC. Default: a tiny test model."),
+        flag("M", "A checkpoint directory, a Hugging Face id or synthetic:SPEC. Default: the small bundled model."),
     ] = None
     tokenizer: Annotated[str | None, flag("PATH", "A tokenizer.json, or its directory, to use instead.")] = None
     device: Annotated[str | None, flag("NAME", "cpu, cuda or cuda:N. Default: a GPU if there is one.")] = None
@@ -45,8 +45,12 @@ class EngineFlags:
     gpu_memory: Annotated[str | None, flag("SIZE", "The budget of GPU memory, such as 70GiB.")] = None
     ram: Annotated[str | None, flag("SIZE", "The budget of RAM, such as 24GiB.")] = None
 
-    def start(self, before_load: Callable[["Prompts", bool], object] | None = None) -> "rorqual.Engine":
-        engine = rorqual.Engine(**dataclasses.asdict(self), _before_load=before_load)
+    def start(
+        self, before_load: Callable[["Prompts", bool], object] | None = None, *, measuring: bool = False
+    ) -> "rorqual.Engine":
+        engine = rorqual.Engine(**dataclasses.asdict(self), _before_load=before_load, _measuring=measuring)
+        if self.model is None:
+            terminal.notice("This is the small bundled model, which knows little. Give --model to run another.")
         if engine.info.synthetic:
             terminal.notice("The weights are synthetic: random numbers, good for timing. Their text means nothing.")
         return engine
@@ -58,7 +62,9 @@ class SamplingFlags:
         int | None,
         flag("N", f"The longest answer. Default: what fits, or {SYNTHETIC_MAX_TOKENS} with synthetic weights."),
     ] = None
-    temperature: Annotated[float | None, flag("X", "0 always takes the likeliest token. Default: 1.")] = None
+    temperature: Annotated[
+        float | None, flag("X", "0 always takes the likeliest token. Default: the model's, or 1.")
+    ] = None
     top_p: Annotated[float | None, flag("X", "Draw from the likeliest tokens that hold this much probability.")] = None
     top_k: Annotated[int | None, flag("N", "Draw from this many of the likeliest tokens.")] = None
     min_p: Annotated[float | None, flag("X", "Leave out tokens below this share of the best's probability.")] = None

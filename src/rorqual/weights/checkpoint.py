@@ -18,6 +18,7 @@ from rorqual.weights.shards import StoredTensor, read_header, read_into
 from rorqual.weights.tokenizer import TOKENIZER, read_tokenizer
 
 CONFIG = "config.json"
+GENERATION_CONFIG = "generation_config.json"
 INDEX = "model.safetensors.index.json"
 SINGLE_SHARD = "model.safetensors"
 

@@ -1,7 +1,7 @@
 """A checkpoint on the Hugging Face Hub, kept in that library's cache.
 
-Only the config, the index, the tokenizer, the drafter's calibration and the shards that the model reads are fetched,
-all from one commit. No code from the repository is fetched or run.
+Only the config, the index, the tokenizer, the sampling defaults, the drafter's calibration and the shards that the
+model reads are fetched, all from one commit. No code from the repository is fetched or run.
 """
 
 import logging
@@ -14,7 +14,7 @@ from huggingface_hub import constants, errors, hf_hub_download, try_to_load_from
 from rorqual.config import Config
 from rorqual.errors import CapacityError, ModelError
 from rorqual.weights.calibration import CALIBRATION
-from rorqual.weights.checkpoint import CONFIG, INDEX, SINGLE_SHARD, Checkpoint
+from rorqual.weights.checkpoint import CONFIG, GENERATION_CONFIG, INDEX, SINGLE_SHARD, Checkpoint
 from rorqual.weights.schema import tensor_specs
 from rorqual.weights.tokenizer import TOKENIZER
 
@@ -34,6 +34,7 @@ class HubCheckpoint(Checkpoint):
         _download(repository, TOKENIZER, snapshot.name)
         super().__init__(snapshot, tokenizer_path)
         self.name = repository
+        _download(repository, GENERATION_CONFIG, snapshot.name, optional=True)
         if self.config.has_drafter:
             _download(repository, CALIBRATION, snapshot.name, optional=True)
 

@@ -42,7 +42,7 @@ def load_model(
 ) -> Transformer:
     """Load a checkpoint directory, a Hugging Face id or `synthetic:SPEC` as a `torch.nn.Module`.
 
-    `numerics` is "exact" (fp32) or "fast". The device is a GPU if there is one. The default model is a tiny test one.
+    `numerics` is "exact" (fp32) or "fast". The device is a GPU if there is one. The default model is the bundled one.
     `tokenizer` gives Engram its classes if the checkpoint has no tokenizer of its own.
     """
     chosen = choose_device(device)

@@ -1,6 +1,5 @@
 """Turns what a user gives as a model into a `Source` of its config and tensors."""
 
-import logging
 import os
 import re
 from pathlib import Path
@@ -15,8 +14,8 @@ from rorqual.weights.synthetic import SyntheticSource
 from rorqual.weights.synthetic_spec import PREFIX, parse_spec
 from rorqual.weights.tokenizer import find_tokenizer
 
-log = logging.getLogger(__name__)
-
+BUNDLED = Path(__file__).resolve().parents[1] / "bundled"
+"""The small trained model that ships inside the package."""
 RUN_FILE, RUN_EXPORT = "run.json", "model"
 """What marks a training run's directory, and where in it the checkpoint is."""
 _HUB_ID = re.compile(r"(\w[\w.-]*)/\w[\w.-]*", re.ASCII)
@@ -50,9 +49,9 @@ class Source(Protocol):
 
 
 def open_source(model: str | os.PathLike[str] | None, *, tokenizer: str | os.PathLike[str] | None = None) -> Source:
-    """The source for a checkpoint or a training run, a Hugging Face id, `synthetic:SPEC`, or None for the default."""
+    """The source for a checkpoint or a training run, a Hugging Face id, `synthetic:SPEC`, or None for `BUNDLED`."""
     if model is None:
-        model = _default_model()
+        model = BUNDLED
     if not isinstance(model, str | os.PathLike):
         raise ModelError(f"A model must be given as a string or a path, not {type(model).__name__}.")
     tokenizer_path = None if tokenizer is None else find_tokenizer(tokenizer)
@@ -88,14 +87,3 @@ def _checkpoint_in(directory: Path) -> Path:
             f"Wait for that, or go on with: rorqual train --resume --out {directory}"
         )
     return directory / RUN_EXPORT
-
-
-def _default_model() -> Path:
-    golden = Path(__file__).resolve().parents[3] / "tests" / "golden" / "checkpoint"
-    if not golden.is_dir():
-        raise ModelError(
-            "No model was given, and the default one comes only with a source checkout. "
-            f"Give a checkpoint directory, a Hugging Face id (owner/name) or {PREFIX}released."
-        )
-    log.warning("No model was given, so this is a tiny random test model. It answers only its own test prompts.")
-    return golden

@@ -17,7 +17,7 @@ import torch
 
 from rorqual.errors import CapacityError, ModelError
 from rorqual.weights.calibration import CALIBRATION
-from rorqual.weights.checkpoint import CONFIG, INDEX
+from rorqual.weights.checkpoint import CONFIG, GENERATION_CONFIG, INDEX, Checkpoint
 from rorqual.weights.schema import TensorSpec, tensor_specs
 from rorqual.weights.source import Source
 from rorqual.weights.tokenizer import TOKENIZER, read_tokenizer
@@ -63,6 +63,8 @@ def _write_files(source: Source, directory: Path, shard_bytes: int) -> None:
     _write_json(directory / CONFIG, source.config.to_dict())
     if source.tokenizer_path is not None:
         _write_tokenizer(source, source.tokenizer_path, directory)
+    if isinstance(source, Checkpoint) and (source.directory / GENERATION_CONFIG).is_file():
+        shutil.copyfile(source.directory / GENERATION_CONFIG, directory / GENERATION_CONFIG)
     specs = tensor_specs(source.config)
     shards = _shards(list(specs.values()), shard_bytes)
     shard_of: dict[str, str] = {}
