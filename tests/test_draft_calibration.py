@@ -12,7 +12,7 @@ from rorqual.train.drafting import Slots
 from rorqual.train.objective import Objective
 from rorqual.train.switches import Switches
 from rorqual.weights.calibration import CALIBRATION, read_temperatures, write_temperatures
-from training import random_batch, trainable
+from trainables import random_batch, trainable
 
 
 def test_calibration_undoes_a_known_temperature_and_ignores_masked_slots():

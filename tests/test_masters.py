@@ -22,7 +22,7 @@ from rorqual.train.switches import Switches
 from rorqual.weights.load import Loader
 from rorqual.weights.numerics import EXACT, Numerics
 from rorqual.weights.write import write_checkpoint
-from training import random_batch
+from trainables import random_batch
 
 TOKENIZER = GOLDEN_CHECKPOINT / "tokenizer.json"
 EVERYTHING = dict.fromkeys(PARTS, 1.0)

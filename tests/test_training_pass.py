@@ -22,7 +22,7 @@ from rorqual.train.objective import Objective, embed_images
 from rorqual.train.steps import DraftStep, packed_step
 from rorqual.train.switches import Switches
 from stepping import Feed, Stepper, largest_difference, stepped
-from training import random_batch, random_document, trainable
+from trainables import random_batch, random_document, trainable
 
 SERVED = Switches(quantised=True, pool=True)
 LENGTHS, ROW = [[37, 5, 1, 30], [71]], 108

@@ -16,7 +16,7 @@ from rorqual.train.switches import Switches
 from rorqual.weights.numerics import Numerics
 from rorqual.weights.synthetic import SyntheticSource
 from stepping import load
-from training import random_batch
+from trainables import random_batch
 
 EVERYTHING = Switches(quantised=True, pool=True, replay=1, draft_anchors=2, recompute=True)
 # Window, Full at ratio 2, Reuse, Full with the pool, Reindex.
