@@ -99,6 +99,13 @@ def test_the_last_of_384_experts_is_chosen_and_run():
     assert (terms / terms[-1]).tolist() == pytest.approx([float(weights[0, 0]), 0, 0, 0, 0, 0, 1])
 
 
+def test_an_expert_whose_score_underflows_leaves_the_gradient_finite():
+    logits, bias = torch.tensor([[1.0, 0.0, -200.0]], requires_grad=True), torch.zeros(3)
+    _, weights = route(logits, (bias, bias), torch.zeros(1, dtype=torch.int32), 2, 1.5)
+    weights[0, 0].backward()
+    assert logits.grad.sign().tolist() == [[1, -1, 0]]
+
+
 def test_ties_go_to_the_lower_column_and_unseen_columns_are_never_chosen():
     scores = torch.tensor([[1, 2, 1, 1, torch.nan], [0, -0.0, 0, 0, 0], [-3, torch.inf, 9, 9, 9], [5, 5, 5, 5, 5]])
     count = torch.tensor([4, 5, 1, 0], dtype=torch.int32)

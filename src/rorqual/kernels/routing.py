@@ -12,7 +12,8 @@ def route(
     `logits` is fp32 [tokens, experts] and `is_image` int32 [tokens]. The text or the image bias affects the choice
     only. Ties go to the lower index.
     """
-    scores = torch.nn.functional.softplus(logits).sqrt()
+    # Where the softplus underflows, the root's slope is infinite. The ReLU keeps that from making the gradient NaN.
+    scores = torch.nn.functional.softplus(logits).relu().sqrt()
     biased = scores + torch.where(is_image[:, None] != 0, biases[1], biases[0])
     chosen = biased.argsort(dim=-1, descending=True, stable=True)[:, :k]
     weights = scores.gather(1, chosen)
