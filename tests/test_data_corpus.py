@@ -167,6 +167,11 @@ def test_a_split_keeps_each_conversation_on_one_side(tmp_path):
     assert [len(part) for part in corpus_of(tmp_path, [{"prompt": "a", "text": "b"}]).split(0.9, 100)] == [1, 0]
 
 
+def test_a_handful_of_conversations_all_go_to_training(tmp_path):
+    corpus = corpus_of(tmp_path, [{"prompt": f"Who has number {n}?", "text": "Petra has it."} for n in range(6)])
+    assert [len(part) for part in corpus.split(0.05, 10**6)] == [6, 0]
+
+
 def test_an_answer_can_be_scored_from_one_of_its_characters_on(tmp_path):
     turns = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "The cat, the cat.", "score_from": 16}]
     (document,) = corpus_of(tmp_path, [{"messages": turns * 2}])

@@ -44,7 +44,9 @@ def test_one_pass_has_every_document_once_in_rows_that_fit(texts, chats, seed):
     packer = Packer([Source(texts, 3), Source(chats, 1)], length, page, seed, repeat=False)
     rows = packer.rows(10**6)
     assert not packer.rows(1)
-    assert Counter(contents(rows)) == Counter(contents(pack([*texts, *chats], length, page)))
+    assert Counter(contents(rows)) == Counter(
+        contents(pack([*texts.cut(length)[0], *chats.cut(length)[0]], length, page))
+    )
     for row in rows:
         assert 0 < sum(len(document) + -len(document) % page for document in row) <= length
         for document in row:
@@ -60,12 +62,10 @@ def test_the_pieces_of_a_text_score_each_of_its_tokens_once(texts):
     assert scored(document for row in rows for document in row) == scored(texts)
 
 
-def test_cut_and_dropped_conversations_are_reported_once(chats, caplog):
-    Packer([Source(chats, 1)], 64, 2, 0).rows(100)
+def test_cut_and_dropped_conversations_are_counted(chats):
     dropped = sum(not document.scored[:64].any() for document in chats)
     cut = sum(len(document) > 64 for document in chats) - dropped
-    (message,) = caplog.messages
-    assert cut and dropped and f"{cut} conversations are cut" in message and f"{dropped} are left out" in message
+    assert cut and dropped and chats.cut(64)[1:] == (cut, dropped)
     with pytest.raises(DataError, match="nothing to learn within its first 8 tokens"):
         Packer([Source(chats, 1)], 8, 2, 0)
 

@@ -22,7 +22,7 @@ from rorqual.weights.numerics import Numerics
 from rorqual.weights.source import open_source
 from rorqual.weights.synthetic import SyntheticSource
 from rorqual.weights.synthetic_spec import released_config
-from training import random_batch
+from trainables import random_batch
 
 CPU, TOKENIZER = torch.device("cpu"), GOLDEN_CHECKPOINT / "tokenizer.json"
 FP32, BF16 = training_numerics(CPU), Numerics(torch.bfloat16, TrainingKernels())
@@ -48,7 +48,7 @@ def test_a_small_model_starts_the_same_on_a_gpu():
 
 
 def test_a_new_model_has_the_dtypes_of_a_loaded_one():
-    loaded = load_trainable(SyntheticSource(odd_config()), BF16, CPU, 0).state_dict()
+    loaded = load_trainable(SyntheticSource(odd_config()), BF16, CPU).state_dict()
     assert {name: x.dtype for name, x in new(numerics=BF16).state_dict().items()} == {
         name: x.dtype for name, x in loaded.items()
     }
@@ -90,29 +90,8 @@ def test_a_checkpoint_of_any_size_loads_as_floats(monkeypatch):
     wanted = load_model(GOLDEN_CHECKPOINT, device="cpu").state_dict()
     monkeypatch.setattr(load, "EXPAND_BYTES", 0)
     monkeypatch.setattr(load, "TABLE_PIECE_BYTES", 5000)
-    found = load_trainable(open_source(GOLDEN_CHECKPOINT), BF16, CPU, 0).state_dict()
+    found = load_trainable(open_source(GOLDEN_CHECKPOINT), BF16, CPU).state_dict()
     assert found.keys() == wanted.keys() and all(torch.equal(found[name].float(), wanted[name]) for name in wanted)
-
-
-def test_a_config_adds_fresh_parts_to_a_checkpoint_or_drops_them():
-    source, config = SyntheticSource(odd_config(**TEXT_ONLY)), odd_config(index_topk=5)
-    model, had = load_trainable(source, FP32, CPU, 3, config), load_trainable(source, FP32, CPU, 3).state_dict()
-    wanted = new(config, seed=3).state_dict() | had
-    assert model.config == config and all(torch.equal(x, wanted[name]) for name, x in model.state_dict().items())
-    assert load_trainable(SyntheticSource(config), FP32, CPU, 0, source.config).state_dict().keys() == had.keys()
-
-
-@pytest.mark.parametrize(
-    ("change", "message"),
-    [
-        ({"n_routed_experts": 8}, r"layers.0.ffn.gate.weight is \[7, 96\] in synthetic, but \[8, 96\]"),
-        ({"num_nextn_predict_layers": 1}, "mtp.1.* but absent"),
-        ({"engram_pad_token_id": 5}, "engram_pad_token_id can't change"),
-    ],
-)
-def test_a_config_that_does_not_fit_the_checkpoint_is_refused(change, message):
-    with pytest.raises(ModelError, match=message):
-        load_trainable(SyntheticSource(odd_config()), FP32, CPU, 0, odd_config(**change))
 
 
 def test_models_that_could_not_train_are_refused():

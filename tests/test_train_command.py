@@ -9,15 +9,24 @@ import sys
 import time
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 
 import rorqual as library
 from checkpoints import GOLDEN_CHECKPOINT
 from commands import rorqual
+from rorqual.chat.tokenizer import Tokenizer
+from rorqual.config import Config
 from rorqual.train import logs
+from rorqual.train.batch import Batch
+from rorqual.train.documents import Document
+from rorqual.train.initialise import new_model, training_numerics
+from rorqual.train.masters import MasterWeights
 from rorqual.train.run import Run
-from rorqual.train.stepper import Stepper
+from rorqual.train.stepper import Stepper, take_weights
+from rorqual.train.steps import packed_step
+from rorqual.train.switches import Switches
 from runs import checkpoints, files, micro_recipe, state, write_data
 
 SAMPLE = Path(__file__).parent / "run_v1"
@@ -88,6 +97,29 @@ def test_every_kind_of_stage_runs_and_the_run_is_a_model(finished):
     assert rorqual("generate", "--model", out, "--device", "cpu", "--max-tokens", 2, "Hello").status == 0
     temperatures = library.load_model(out, device="cpu").mtp.temperatures
     assert list(temperatures) == stages["calibrate"]["calibration"]["temperatures"]
+
+
+@torch.no_grad()
+def test_the_engine_gives_the_export_the_logprobs_of_the_quantisation_aware_pass(finished, data):
+    run, cpu, switches = Run(finished[0]), torch.device("cpu"), Switches(quantised=True, pool=True)
+    config = Config.from_dict(run.record()["config"])
+    model = new_model(config, run.tokenizer / "tokenizer.json", training_numerics(cpu), cpu, seed=1)
+    masters = MasterWeights(model)
+    take_weights(masters, state(run.directory))
+    masters.train({}, rounded=True)
+    # Long enough to pass the window, the top-k and the candidate pool.
+    ids = [config.bos_token_id, *Tokenizer(run.model / "tokenizer.json").encode_plain((data / "text.txt").read_text())]
+    document = Document(np.array(ids[:96], np.int32), np.arange(96) > 0)
+    batch = Batch.of([[document]], 96, config, switches, np.random.default_rng(0))
+    with library.Engine(run.directory, device="cpu", numerics="exact") as engine:
+        served = torch.tensor(engine.generate(ids[:96], max_tokens=1, prompt_logprobs=True).prompt_logprobs[1:])
+
+    def error(switches):
+        logits = model.logits(model.run(batch.ids, packed_step(model, batch, switches)))
+        return (logits.log_softmax(-1).gather(1, batch.targets[:, None])[:-1, 0] - served).abs().max()
+
+    # A few fp32 roundings of values near 5. Without the rounding of caches the error is far larger.
+    assert error(switches) < 1e-5 < error(Switches(pool=True)) / 10
 
 
 def test_only_a_model_that_trained_with_yarn_is_served_with_it(finished):
@@ -174,6 +206,27 @@ def test_another_run_is_refused_and_nothing_changes(short, tmp_path, monkeypatch
     refused("has version 2", *short)
 
 
+def test_a_teacher_that_has_changed_is_refused(data, finished, tmp_path, monkeypatch):
+    teacher = shutil.copytree(finished[0] / "model", tmp_path / "teacher")
+    recipe = micro_recipe(tmp_path / "r.toml", ("tune", "steps = 2"), ("distil", "steps = 1"))
+    arguments = "--data", data / "chat.jsonl", "--config", recipe, "--teacher", teacher, "--out", tmp_path / "run"
+    signal_after(monkeypatch, [1])
+    assert rorqual("train", *arguments, "--device", "cpu").status == 130
+    shutil.copytree(finished[0] / "teachers" / "pretrain", teacher, dirs_exist_ok=True)
+    result = rorqual("train", *arguments, "--device", "cpu")
+    assert result.status == 2 and f"The teacher {teacher} has changed" in result.err
+    shutil.copytree(finished[0] / "model", teacher, dirs_exist_ok=True)
+    assert rorqual("train", *arguments, "--device", "cpu").status == 0
+
+
+def test_what_training_leaves_out_is_said_once_and_names_its_set(data, tmp_path):
+    recipe = micro_recipe(tmp_path / "r.toml", *((name, "steps = 1; length = 16") for name in ("pretrain", "decay")))
+    arguments = "--data", f"chat={data / 'chat.jsonl'}", "--config", recipe, "--out", tmp_path / "run"
+    notices = rorqual("train", *arguments, "--device", "cpu").err
+    assert notices.count("cut short") == 1 and "of the set 'chat' are cut short" in notices
+    assert "more are held out" in notices and "% of the set 'chat'. More --steps" in notices
+
+
 def test_a_finished_run_and_a_strangers_directory_are_refused(every_kind, finished, data):
     for out, message in (finished[0], "has finished"), (data, "is no run"), (data / "text.txt", "not a directory"):
         before = files(out)
@@ -193,6 +246,7 @@ def test_a_finished_run_and_a_strangers_directory_are_refused(every_kind, finish
         (["--data", "a.txt", "--preset", "finetune"], "Give --from"),
         (["--data", "a.txt", "--preset", "tiny", "--config", "a.txt"], "not both"),
         (["--data", "a.txt", "--preset", "released"], "parameters needs"),
+        (["--data", "a.txt", "--teacher", "synthetic:released"], "Use a smaller teacher"),
         (["--data", "a.txt", "--steps", "0"], "--steps must be a whole number"),
         (["--data", "a.txt", "--tokenizer", "run", "--teacher", GOLDEN_CHECKPOINT], "There is no tokenizer"),
     ],
@@ -264,6 +318,13 @@ def test_the_vision_stages_teach_the_vision_transformer_alone(data, tmp_path):
     before, after = state(tmp_path / "run", 0), state(tmp_path / "run")
     moved = {name for name in before if not before[name].equal(after[name])}
     assert moved == {name for name in before if name.startswith("master.vision.")}
+
+
+def test_a_tuned_model_keeps_its_sampling_defaults(finished, short, tmp_path):
+    start = shutil.copytree(finished[0] / "model", tmp_path / "start")
+    (start / "generation_config.json").write_text('{"temperature": 0.6}')
+    assert rorqual(*short, "--from", start, "--steps", 1).status == 0
+    assert (tmp_path / "run" / "model" / "generation_config.json").read_text() == '{"temperature": 0.6}'
 
 
 def test_any_checkpoint_can_be_tuned_and_can_teach(data, finished, tmp_path):

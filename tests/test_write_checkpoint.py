@@ -82,7 +82,7 @@ def test_a_copy_has_the_golden_tensors_dtypes_and_files(tmp_path, monkeypatch):
 
 
 def test_the_golden_checkpoint_survives_loading_and_exporting(tmp_path):
-    model = load_trainable(open_source(GOLDEN_CHECKPOINT), training_numerics(CPU), CPU, 0)
+    model = load_trainable(open_source(GOLDEN_CHECKPOINT), training_numerics(CPU), CPU)
     tokenizer = shutil.copyfile(GOLDEN_CHECKPOINT / "tokenizer.json", tmp_path / "tokenizer.json")
     write_checkpoint(MasterWeights(model).source(tokenizer), tmp_path / "model")
     exported = load_model(tmp_path / "model", device="cpu").state_dict()

@@ -6,7 +6,6 @@ DeepSeek does not say how V4.1 was initialised. The mHC paper gives its scale fa
 import hashlib
 import logging
 import math
-from collections.abc import Mapping
 from pathlib import Path
 
 import torch
@@ -22,7 +21,6 @@ from rorqual.train.optimizers import AdamW
 from rorqual.weights.load import Loader
 from rorqual.weights.numerics import Numerics
 from rorqual.weights.placement import require_memory
-from rorqual.weights.schema import is_drafter_tensor, is_vision_tensor, tensor_specs
 from rorqual.weights.source import Source
 from rorqual.weights.tokenizer import read_tokenizer
 
@@ -64,23 +62,12 @@ def new_model(
             raise ModelError("A model with Engram needs a tokenizer, whose tokens it sorts into classes.")
         classes = ngrams.token_classes(read_tokenizer(tokenizer_path, config), config).to(device)
     require_memory("The new model", device, count_parameters(config)[0] * numerics.dtype.itemsize, 0)
-    return _build(config, classes, numerics, device, seed, {})
+    return _build(config, classes, numerics, device, seed)
 
 
-def load_trainable(
-    source: Source, numerics: Numerics, device: torch.device, seed: int, config: Config | None = None
-) -> Transformer:
-    """A checkpoint of any size as float working weights. The caller closes the source.
-
-    A `config` may add a drafter or vision, which the seed initialises, drop either, or change what alters no shape.
-    """
-    if config is not None:
-        _check_fits(config, source)
-    model = Loader(source, device, numerics, floats=True).load()
-    if config is None:
-        return model
-    classes = None if model.hasher is None else model.hasher.classes
-    return _build(config, classes, numerics, device, seed, model.state_dict())
+def load_trainable(source: Source, numerics: Numerics, device: torch.device) -> Transformer:
+    """A checkpoint of any size as float working weights. The caller closes the source."""
+    return Loader(source, device, numerics, floats=True).load()
 
 
 def count_parameters(config: Config) -> tuple[int, int]:
@@ -121,24 +108,14 @@ def _working_dtype(group: Group, activations: torch.dtype) -> torch.dtype:
     return activations if group.storage is not None else torch.promote_types(activations, torch.float32)
 
 
-def _build(
-    config: Config,
-    classes: Tensor | None,
-    numerics: Numerics,
-    device: torch.device,
-    seed: int,
-    given: Mapping[str, Tensor],
-) -> Transformer:
-    """A model with the `given` tensors, and initial values for the others."""
+def _build(config: Config, classes: Tensor | None, numerics: Numerics, device: torch.device, seed: int) -> Transformer:
     with torch.device("meta"):
         model = Transformer(config, classes, numerics.dtype, numerics.ops)
     groups, tensors = Grouping().of(model), {}
     portable = sum(parameter.numel() for parameter in model.parameters()) <= PORTABLE_PARAMETERS
     generator = torch.Generator("cpu" if portable else device)
     for name, empty in model.state_dict().items():
-        if name in given:
-            tensors[name] = given[name]
-        elif name not in groups:  # The router biases.
+        if name not in groups:  # The router biases.
             tensors[name] = torch.zeros(empty.shape, dtype=torch.float32, device=device)
         else:
             generator.manual_seed(int.from_bytes(hashlib.blake2b(f"{seed} {name}".encode(), digest_size=7).digest()))
@@ -181,19 +158,3 @@ def _deviation(name: str, shape: torch.Size, config: Config) -> float:
     # These write to a residual stream. Embeddings are not scaled up, so at full size they would drown the token.
     tower = config.vision if config.vision is not None and name.startswith("vision.") else config
     return deviation / math.sqrt(2 * tower.num_hidden_layers)
-
-
-def _check_fits(config: Config, source: Source) -> None:
-    had, wanted = tensor_specs(source.config), tensor_specs(config)
-    remedy = "A config may add or drop the drafter or vision, and change values that alter no shape."
-    for name in had | wanted:
-        if is_drafter_tensor(name) and config.has_drafter != source.config.has_drafter:
-            continue
-        if (is_vision_tensor(name) or name.startswith("image_")) and None in (config.vision, source.config.vision):
-            continue
-        if had.get(name) != wanted.get(name):
-            old, new = (list(specs[name].shape) if name in specs else "absent" for specs in (had, wanted))
-            raise ModelError(f"{name} is {old} in {source.name}, but {new} under the new config. {remedy}")
-    for key in ("engram_compressed_vocab_size", "engram_pad_token_id", "engram_max_ngram_size"):
-        if config.engram_layer_ids and getattr(config, key) != getattr(source.config, key):
-            raise ModelError(f"{key} can't change, because the Engram tables of {source.name} were trained with it.")

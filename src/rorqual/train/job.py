@@ -5,6 +5,7 @@ All that can be refused is refused here, before the first step.
 
 import contextlib
 import dataclasses
+import hashlib
 import logging
 import os
 import shutil
@@ -31,8 +32,10 @@ from rorqual.train.recipe import Recipe
 from rorqual.train.recipe_files import load_recipe, parse_recipe, preset_names
 from rorqual.train.run import Run, Saved
 from rorqual.train.tables import LARGEST, require_known
+from rorqual.weights.checkpoint import GENERATION_CONFIG
 from rorqual.weights.numerics import Numerics, choose_device
 from rorqual.weights.placement import free_memory, gibibytes
+from rorqual.weights.schema import tensor_specs
 from rorqual.weights.source import RUN_FILE, Source, open_source
 from rorqual.weights.tokenizer import TOKENIZER, find_tokenizer
 from rorqual.weights.write import TOKENIZER_CONFIG
@@ -92,6 +95,13 @@ class _Request:
         return vars(self) | {"recipe": self.recipe.to_dict()}
 
 
+class _Digests(NamedTuple):
+    data: dict[str, str]
+    """By set."""
+    teachers: dict[str, str]
+    """By stage."""
+
+
 @contextlib.contextmanager
 def opened(job: Job) -> Iterator[Setup]:
     """Holds the run's lock."""
@@ -143,13 +153,13 @@ def _begin(
         raise TrainingError("The recipe has no [model]. Give --from a checkpoint, or use a preset such as tiny.")
     if start is not None and recipe.model is not None:
         log.warning("The model has the shapes of %s, not those of the recipe.", request.start)
-    _require_room(config, recipe, device, numerics)
+    teachers = _open_teachers(request)
+    _require_room(config, recipe, teachers, device, numerics)
     paths = [Path(path) for paths in request.data.values() for path in paths]
     find_files(paths)
     for path in paths:
         if run.directory.resolve().is_relative_to(path.resolve()):
             raise TrainingError(f"--out is inside the data {path}, so the run would read its own files. Move it out.")
-    teachers = _open_teachers(request)
     given = _given_tokenizer(job, start, teachers)
     if start is not None and not isinstance(start.weights, Saved):
         start.weights.open()
@@ -164,8 +174,9 @@ def _begin(
         else:
             run.tokenizer.mkdir()
             shutil.copyfile(given, tokenizer)
-            if given.with_name(TOKENIZER_CONFIG).is_file():
-                shutil.copyfile(given.with_name(TOKENIZER_CONFIG), run.tokenizer / TOKENIZER_CONFIG)
+            for name in (TOKENIZER_CONFIG,) if start is None else (TOKENIZER_CONFIG, GENERATION_CONFIG):
+                if given.with_name(name).is_file():
+                    shutil.copyfile(given.with_name(name), run.tokenizer / name)
         if start is None:
             config = fit_config(config, given or tokenizer)
             widest = max([config.vocab_size, *(teacher.config.vocab_size for teacher in teachers.values())])
@@ -173,7 +184,7 @@ def _begin(
         _check_teachers(teachers, config, tokenizer)
         corpora = _prepare(request, run, config)
         sets, plan = _plan(request, config, corpora, teachers)
-        _write_record(run, request, config, corpora, plan)
+        _write_record(run, request, config, corpora, plan, _teacher_digests(teachers))
     return Setup(run, recipe, config, device, numerics, sets, plan, teachers, start, None)
 
 
@@ -190,13 +201,20 @@ def _resume(
     tokenizer = run.tokenizer / TOKENIZER
     if job.tokenizer is not None and file_digest(find_tokenizer(job.tokenizer)) != file_digest(tokenizer):
         raise TrainingError(f"{run.directory} holds another run: its tokenizer differs. {remedy}")
-    _require_room(config, request.recipe, device, numerics)
     teachers = _open_teachers(request)
+    _require_room(config, request.recipe, teachers, device, numerics)
     _check_teachers(teachers, config, tokenizer)
+    teacher_digests = _teacher_digests(teachers)
+    for stage, digest in teacher_digests.items():
+        if digests.teachers.get(stage, digest) != digest:
+            raise TrainingError(
+                f"The teacher {teachers[stage].name} has changed since the run in {run.directory} began. "
+                f"Put the old one back to go on. {anew}"
+            )
 
     prepared = set(run.data.glob("*"))
     corpora = _prepare(request, run, config)
-    if changed := [name for name, corpus in corpora.items() if corpus.digest != digests.get(name)]:
+    if changed := [name for name, corpus in corpora.items() if corpus.digest != digests.data.get(name)]:
         for folder in set(run.data.glob("*")) - prepared:
             shutil.rmtree(folder)
         listed = ", ".join(request.data[changed[0]])
@@ -205,7 +223,7 @@ def _resume(
             f"Put the old data back to go on. {anew}"
         )
     sets, plan = _plan(request, config, corpora, teachers)
-    _write_record(run, request, config, corpora, plan)  # The data may have moved.
+    _write_record(run, request, config, corpora, plan, teacher_digests)  # The data may have moved.
     log.info("Resuming the run in %s after step %s.", run.directory, f"{saved.state['step'] if saved else 0:,}")
     start = None if saved else _open_start(request.start)
     return Setup(run, request.recipe, config, device, numerics, sets, plan, teachers, start, saved)
@@ -227,17 +245,20 @@ def _plan(
     return sets, plan_stages(request.recipe, config, sets, request.steps, configs)
 
 
-def _write_record(run: Run, request: _Request, config: Config, corpora: Mapping[str, Corpus], plan: Plan) -> None:
-    digests = {name: corpus.digest for name, corpus in corpora.items()}
+def _write_record(
+    run: Run, request: _Request, config: Config, corpora: Mapping[str, Corpus], plan: Plan, teachers: dict[str, str]
+) -> None:
+    digests = {"digests": {name: corpus.digest for name, corpus in corpora.items()}, "teacher_digests": teachers}
     steps = {planned.stage.name: planned.stage.steps for planned in plan.stages}
-    run.write_record(request.to_dict() | {"digests": digests, "config": config.to_dict(), "planned_steps": steps})
+    run.write_record(request.to_dict() | digests | {"config": config.to_dict(), "planned_steps": steps})
 
 
-def _recorded(run: Run, record: Mapping[str, Any]) -> tuple[_Request, Config, dict[str, str]]:
+def _recorded(run: Run, record: Mapping[str, Any]) -> tuple[_Request, Config, _Digests]:
     try:
         values: dict[str, Any] = {field.name: record[field.name] for field in dataclasses.fields(_Request)}
         values |= {"recipe": parse_recipe(record["recipe"]), "data": dict(record["data"])}
-        return _Request(**values), Config.from_dict(record["config"]), dict(record["digests"])
+        digests = _Digests(dict(record["digests"]), dict(record.get("teacher_digests", {})))
+        return _Request(**values), Config.from_dict(record["config"]), digests
     except (TrainingError, LookupError, TypeError, ValueError, AttributeError) as error:
         raise TrainingError(f"{run.directory / RUN_FILE} is damaged ({error}). Restore it.") from None
 
@@ -301,13 +322,26 @@ def _check_teachers(teachers: Mapping[str, Source], config: Config, tokenizer: P
         teacher.open()
 
 
+def _teacher_digests(teachers: Mapping[str, Source]) -> dict[str, str]:
+    """Of the weights, however they are sharded."""
+    digests = {}
+    for stage, teacher in teachers.items():
+        digest = hashlib.sha256()
+        for name in sorted(tensor_specs(teacher.config)):
+            digest.update(teacher.read(name).view(-1).view(torch.uint8).numpy().data)
+        digests[stage] = digest.hexdigest()
+    return digests
+
+
 def _same_tokens(first: Path, second: Path) -> bool:
     one, other = Tokenizer(first), Tokenizer(second)
     ids = range(max(one.vocab_size, other.vocab_size))
     return all(one.token_bytes(token) == other.token_bytes(token) for token in ids)
 
 
-def _require_room(config: Config, recipe: Recipe, device: torch.device, numerics: Numerics) -> None:
+def _require_room(
+    config: Config, recipe: Recipe, teachers: Mapping[str, Source], device: torch.device, numerics: Numerics
+) -> None:
     needed = training_bytes(config, numerics.dtype, optimizer=recipe.optimizer.rules, tables=recipe.optimizer.tables)
     if needed > (free := free_memory(device)):
         raise CapacityError(
@@ -315,3 +349,9 @@ def _require_room(config: Config, recipe: Recipe, device: torch.device, numerics
             f"{'GPU memory' if device.type == 'cuda' else 'RAM'} for weights, gradients and optimizer state, and more "
             f"for activations, but {gibibytes(free)} is free. Use a smaller model, such as --preset tiny or small."
         )
+    for teacher in teachers.values():
+        if needed + (size := count_parameters(teacher.config)[0] * numerics.dtype.itemsize) > free:
+            raise CapacityError(
+                f"The teacher {teacher.name} needs {gibibytes(size)}, but the student leaves "
+                f"{gibibytes(free - needed)} free. Use a smaller teacher."
+            )

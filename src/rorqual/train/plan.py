@@ -16,7 +16,7 @@ from rorqual.train.schedule import Schedule
 
 log = logging.getLogger(__name__)
 
-MANY_PASSES = 20
+FEW_PASSES, MANY_PASSES = 0.5, 20
 _NO_TEACHER = "there is no teacher"
 
 
@@ -68,6 +68,7 @@ def plan_stages(
     stages = tuple(kept) if steps is None else scale_steps(tuple(kept), steps)
     plan = Plan(_with_schedules(stages, recipe, sources), skipped)
     _announce(plan, recipe, sets)
+    _announce_cuts(plan)
     if not kept:
         raise TrainingError("Every stage was skipped. Give the data that the recipe needs, or use another recipe.")
     return plan
@@ -112,6 +113,28 @@ def _announce(plan: Plan, recipe: Recipe, sets: Mapping[str, DataSet]) -> None:
                 f"The run reads the set '{name}' about {passes[name]:,.0f} times, so expect the model to learn it by "
                 "heart. More data or fewer --steps would help it on other text."
             )
+        elif 0 < passes[name] < FEW_PASSES:
+            log.warning(f"The run reads only {passes[name]:.1%} of the set '{name}'. More --steps would read more.")
+
+
+def _announce_cuts(plan: Plan) -> None:
+    """Once for each set and length, however many stages share them."""
+    cuts = {
+        (name, planned.stage.length, source.score_prompts, source.corpus.digest): source
+        for planned in plan.stages
+        for name, source in planned.sources.items()
+        if planned.stage.kind not in ("contrastive", "calibration")
+    }
+    notices = []
+    for (name, length, *_), source in cuts.items():
+        _, shortened, dropped = source.corpus.cut(length, score_prompts=source.score_prompts)
+        if shortened or dropped:
+            notices.append(
+                f"In sequences of {length:,} tokens, {shortened:,} conversation(s) of the set '{name}' are cut short, "
+                f"and {dropped:,} are left out because no answer begins in time."
+            )
+    for notice in dict.fromkeys(notices):
+        log.warning(notice)
 
 
 def _with_parts(stage: Stage, config: Config, sources: Mapping[str, Source]) -> Stage:

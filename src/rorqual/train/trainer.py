@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import gc
 import logging
+import shutil
 import signal
 import threading
 import time
@@ -23,6 +24,7 @@ from rorqual.train.plan import Planned
 from rorqual.train.run import Diverged, Saved, require_finite
 from rorqual.train.stepper import new_masters, take_weights
 from rorqual.weights.calibration import write_temperatures
+from rorqual.weights.checkpoint import GENERATION_CONFIG
 from rorqual.weights.schema import tensor_specs
 from rorqual.weights.source import Source, open_source
 from rorqual.weights.tokenizer import TOKENIZER
@@ -98,6 +100,8 @@ class _Trainer:
         setup, (total, active) = self._setup, count_parameters(self._setup.config)
         tokens = sum(data.training.tokens for data in setup.sets.values())
         log.info(f"Training {total:,} parameters ({active:,} active) on {tokens:,} tokens of data, on {setup.device}.")
+        if held := sum(data.held_out.tokens for data in setup.sets.values()):
+            log.info(f"{held:,} more are held out for validation, and are not learnt. run.held_out sets their share.")
         with contextlib.closing(Board(self._run.logs, self._step)) as board, self._catching_signals():
             for planned in self._stages[len(self._results) :]:
                 self._stop_if_asked()
@@ -194,7 +198,7 @@ class _Trainer:
 
     def _load(self, source: Source) -> Transformer:
         with contextlib.closing(source):
-            return load_trainable(source, self._setup.numerics, self._setup.device, self._setup.recipe.seed)
+            return load_trainable(source, self._setup.numerics, self._setup.device)
 
     def _stored_weights(self) -> Source:
         """A backbone that has so far trained without YaRN is served without it."""
@@ -208,6 +212,8 @@ class _Trainer:
     def _export(self, directory: Path) -> None:
         small = sum(spec.nbytes for spec in tensor_specs(self._setup.config).values()) <= SMALL_MODEL_BYTES
         write_checkpoint(self._stored_weights(), directory, shard_bytes=SMALL_SHARD_BYTES if small else SHARD_BYTES)
+        if (sampling := self._run.tokenizer / GENERATION_CONFIG).is_file():  # It came with --from.
+            shutil.copyfile(sampling, directory / GENERATION_CONFIG)
 
     def _save(self, of_stage: Saved) -> None:
         state = {

@@ -74,7 +74,8 @@ class Corpus:
     def split(self, share: float, most_tokens: int) -> tuple["Corpus", "Corpus"]:
         """Training and validation. The second has about `share` of the tokens, and at most `most_tokens`.
 
-        It gets whole conversations, and texts or their ends. It may be empty; training never is.
+        It gets whole conversations, and texts or their ends. It may be empty; training never is. A conversation that
+        is more than the share by itself stays in training, so that a model learns all of a handful.
         """
         assert 0 <= share < 1
         total = self.tokens
@@ -88,7 +89,7 @@ class Corpus:
             size = taken = int(kept[members].sum())
             if kinds[members.start] == TEXT:
                 taken = min(size, wanted - held, max(_HELD_OUT_OF_ANY_TEXT, math.ceil(size * wanted / total)))
-            if taken >= 2 and held + taken <= min(most_tokens, total - 1):
+            if 2 <= taken <= wanted and held + taken <= min(most_tokens, total - 1):
                 # The end of a text takes one token more than it removes: its start token.
                 kept[members] = 0 if taken == size else size - taken + 1
                 held += taken

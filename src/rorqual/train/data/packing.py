@@ -4,11 +4,9 @@ Each row begins with the document that has waited longest, so none starves. The 
 that leaves the least room, and among equally good subsets the one of older documents.
 """
 
-import dataclasses
 import hashlib
-import logging
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
@@ -17,8 +15,6 @@ import numpy as np
 from rorqual.errors import DataError, TrainingError
 from rorqual.train.data.corpus import Corpus
 from rorqual.train.documents import Document, Row
-
-log = logging.getLogger(__name__)
 
 BUFFER_DOCUMENTS = 512
 """The buffer is full once it has this many documents, and enough for two rows."""
@@ -105,9 +101,9 @@ class Packer:
 
 
 def pack(documents: Iterable[Document], length: int, page_tokens: int) -> list[Row]:
-    """Rows for documents that are in memory. Those that are too long are cut as `Corpus.cut` does."""
-    pieces = ((len(piece), piece) for document in documents for piece in _cut(document, length))
-    return list(iter(_Buffer(lambda: next(pieces, None), length, page_tokens).take_row, []))
+    """Rows for documents that are in memory, and that each fit in one."""
+    sized = ((len(document), document) for document in documents)
+    return list(iter(_Buffer(lambda: next(sized, None), length, page_tokens).take_row, []))
 
 
 class _Stream:
@@ -115,12 +111,7 @@ class _Stream:
 
     def __init__(self, source: Source, length: int, seed: tuple[int, int]) -> None:
         self.source, self._seed = source, seed
-        self.pieces, shortened, dropped = source.corpus.cut(length, score_prompts=source.score_prompts)
-        if shortened or dropped:
-            log.warning(
-                f"Of {len(source.corpus):,} documents, {shortened:,} conversations are cut to {length:,} tokens, "
-                f"and {dropped:,} are left out because nothing in that many is scored."
-            )
+        self.pieces, *_ = source.corpus.cut(length, score_prompts=source.score_prompts)
         self.documents = self.tokens = 0
         """How many have been drawn."""
         self._epoch, self._order = -1, np.arange(0)
@@ -155,6 +146,7 @@ class _Buffer(Generic[Item]):
         """Each after its number of pages."""
 
     def add(self, tokens: int, item: Item) -> None:
+        assert tokens <= self._row_pages * self._page_tokens
         self.waiting.append((-(-tokens // self._page_tokens), item))
 
     def take_row(self) -> list[Item]:
@@ -180,17 +172,3 @@ class _Buffer(Generic[Item]):
                 left -= pages
                 row.append(item)
         return row[::-1]
-
-
-def _cut(document: Document, length: int) -> Iterator[Document]:
-    if len(document) <= length:
-        yield document
-    elif document.scored[1:].all():
-        for start in range(1, len(document), length - 1):
-            places = np.append(0, np.arange(start, min(start + length - 1, len(document))))
-            yield dataclasses.replace(document, tokens=document.tokens[places], scored=document.scored[places])
-    else:
-        stop = next((start for start, image in document.images if start < length < start + image.span_length), length)
-        if document.scored[:stop].any():
-            images = tuple((start, image) for start, image in document.images if start < stop)
-            yield Document(document.tokens[:stop], document.scored[:stop], images, document.weight)
