@@ -36,6 +36,12 @@ _FACTS = (
     ("Jot this down: my library card number is {}.", "Right, so what was my library card number?", _NUMBERS),
     ("In case it matters, the name of the lighthouse keeper is {}.", "What's the lighthouse keeper called?", _NAMES),
     ("Tonight's watchword is {}; keep it safe.", "Which watchword did I give you?", _WORDS),
+    ("The wifi at the cabin uses the password {}.", "How do I get on the cabin wifi? What's the password?", _WORDS),
+    ("You should know our new boat is called {}.", "Remind me, what did we call the boat?", _NAMES),
+    ("For the form: my locker is number {}.", "Which number is my locker?", _NUMBERS),
+    ("My sister has just moved to {}.", "Where has my sister moved to?", _TOWNS),
+    ("The pass key is {}. Remember it.", "What is the pass key?", _NUMBERS),
+    ("We settled on {} as the project's code name.", "And the project's code name was what, again?", _WORDS),
 )
 _MONOTONY = ("The river flows past the mill.", "Clouds drift over the hills.", "A cart rolls down the lane.")
 
