@@ -153,6 +153,12 @@ class PagedCache(Memory):
             ring.copy_(saved)
         self.map_pages(slot, 0, pages)
 
+    def write_history(self, slot: int, stop: int, classes: Tensor) -> None:
+        """Tell Engram the `classes` of the last positions before `stop`, for a sequence that has not run them."""
+        length = self.rings.history.length
+        positions = torch.arange(stop - len(classes), stop, device=classes.device)
+        self.history[slot * length + positions % length] = classes
+
     def _slot_rings(self, slot: int) -> list[Tensor]:
         rings = {"windows": self.rings.window, "groups": self.rings.group, "history": self.rings.history}
         return [self.tensors[name][:, slot * ring.length : (slot + 1) * ring.length] for name, ring in rings.items()]

@@ -34,10 +34,17 @@ class Run:
     """The decoder skips the positions before this one, and its windows are cut here."""
     image_spans: Sequence[range] = ()
     """The positions of the sequence that lie in images."""
+    replay: range = range(0)
+    """Positions whose entries are cached, and that run again only for their windows, which are cut at the first."""
 
     @property
     def stop(self) -> int:
         return self.start + self.length
+
+    @property
+    def floor(self) -> int:
+        """The first position that the decoder sees."""
+        return max(self.decoder_from, self.replay.start)
 
     @property
     def decoded(self) -> int:
@@ -57,9 +64,14 @@ def replay_start(config: Config, prompt_tokens: int, *, exact: bool) -> int:
     return max(0, prompt_tokens - (layers if exact else 1) * (config.sliding_window - 1) - 1)
 
 
+def encoder_replay(config: Config, cached_tokens: int) -> range:
+    """The positions that run again after a hit that has pages but no resume point. This is an approximation."""
+    return range(max(0, cached_tokens - config.sliding_window), cached_tokens)
+
+
 def describe(runs: Sequence[Run], padded_to: int = 0) -> npt.NDArray[np.int32]:
-    """The fields of `Tokens`, [6, tokens], with each run's `decoder_from` as its floor."""
-    slot, start, length, floor = np.array([(r.slot, r.start, r.length, r.decoder_from) for r in runs]).T
+    """The fields of `Tokens`, [6, tokens], with the decoder's floor."""
+    slot, start, length, floor = np.array([(r.slot, r.start, r.length, r.floor) for r in runs]).T
     first = np.cumsum(length) - length
     run = np.repeat(np.arange(len(runs)), length)
     before = np.arange(len(run)) - first[run]
@@ -99,6 +111,10 @@ class Step:
         """int32 [tokens, top-k]: the rows of main entries that the latest index source chose."""
         self.pool: Tensor | None = None
         """int32 [tokens, blocks]: the candidate pool, once its layer has run."""
+        self.replayed: Tensor | None = None
+        """bool [tokens]: if any token's entries are cached already, which."""
+        self.probe: Tensor | None = None
+        """[tokens]: a value that is finite only if all of the token's entries are, once they have been written."""
         self._turns: dict[tuple[bool, int], Tensor] = {}
         self._columns: dict[int, Columns] = {}
         self._closing: dict[int, Tensor] = {}
@@ -119,9 +135,12 @@ class Step:
             np.minimum(before, position - floor, out=(cut := before.copy()))
             decoder = Tokens(*upload(fields[:, kept]))._replace(before=upload(cut[kept]))
             tail = upload(kept.astype(np.int32)), cls(memory, decoder, longest, decoding=decoding)
-        floor[:] = 0
+        lengths = [run.length for run in runs]
+        floor[:] = np.repeat([run.replay.start for run in runs], lengths)
         step = cls(memory, Tokens(*upload(fields)), longest, decoding=decoding)
         step.tail = tail
+        if any(run.start < run.replay.stop for run in runs):
+            step.replayed = step.tokens.position < upload(np.repeat(np.int32([r.replay.stop for r in runs]), lengths))
         return step
 
     def __len__(self) -> int:
@@ -134,6 +153,11 @@ class Step:
             position = self.tokens.position - back if back else self.tokens.position
             self._turns[key] = rotary.turns_at(position, rotary.frequencies(self.config, ratio > 0, position.device))
         return self._turns[key]
+
+    @property
+    def uncut_tokens(self) -> Tokens:
+        """Engram hashes the true earlier tokens, even where replay cuts the windows."""
+        return self.tokens if self.replayed is None else self.tokens._replace(floor=self.tokens.floor * 0)
 
     @cached_property
     def fresh_rows(self) -> Tensor:
@@ -173,5 +197,7 @@ class Step:
         if ratio not in self._closing:
             columns = self.columns(ratio)
             newest = torch.where(self.tokens.position % ratio == ratio - 1, columns.count - 1, -1)
+            if self.replayed is not None:  # Other sequences may be reading those entries.
+                newest.masked_fill_(self.replayed, -1)
             self._closing[ratio] = self.ops.locate(newest[:, None], columns)[:, 0]
         return self._closing[ratio]

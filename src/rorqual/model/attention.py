@@ -44,6 +44,7 @@ class Attention(nn.Module):
         This comes before `forward` and apart from it, because it is all that the decoder does for most of a prompt.
         """
         latent = self.compressor(x, step)
+        step.probe = x[:, 0]  # A value that is not finite stays in the streams, and the norm spreads it.
         # An entry appears at its group's last token, but is rotated to the first.
         rows, turns = step.closing_rows(self.ratio), step.turns(self.ratio, back=self.ratio - 1)
         step.ops.store(step.memory.entries[self.layer], rows, latent, turns)

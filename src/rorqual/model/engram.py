@@ -32,7 +32,7 @@ class NgramHasher(nn.Module):
         ring, history = step.memory.rings.history, step.memory.history
         classes = self.classes.index_select(0, token_ids).masked_fill_(step.tokens.is_image != 0, IMAGE_CLASS)
         history[ring.first_fresh : ring.first_fresh + len(step)] = classes
-        recent = step.ops.look_back(ring, step.tokens, step.config.engram_max_ngram_size)
+        recent = step.ops.look_back(ring, step.uncut_tokens, step.config.engram_max_ngram_size)
         constants = zip(self.multipliers, self.primes, self.offsets, strict=True)
         rows = (step.ops.hash_ngrams(history, recent, layer, self.pad_class) for layer in constants)
         return dict(zip(step.config.engram_layer_ids, rows, strict=True))
