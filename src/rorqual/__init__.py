@@ -3,10 +3,11 @@
 import importlib
 from typing import TYPE_CHECKING
 
-from rorqual.errors import CapacityError, ContextLengthError, ModelError, RequestError, RorqualError
+from rorqual.errors import CacheError, CapacityError, ContextLengthError, ModelError, RequestError, RorqualError
 
 __version__ = "0.1.0"
 __all__ = [
+    "CacheError",
     "CapacityError",
     "ContextLengthError",
     "Engine",

@@ -27,3 +27,7 @@ class DataError(RorqualError, ValueError):
 
 class TrainingError(RorqualError):
     """A recipe or a run's directory can't be used, or a run can't go on."""
+
+
+class CacheError(RorqualError):
+    """A cache directory or an exported conversation can't be used."""

@@ -1,0 +1,120 @@
+"""One origin's view of a cache directory, as the engine uses it: every fault is a logged miss."""
+
+import logging
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import Executor
+from typing import TYPE_CHECKING, TypeVar
+
+from rorqual.stores.entries import Origin, Page, Point
+from rorqual.stores.files import name_of
+from rorqual.stores.index import Index
+from rorqual.stores.records import DamageError
+
+if TYPE_CHECKING:
+    from rorqual.stores.directory import CacheDirectory
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+_PAGES_UNDER_LOCK = 32
+"""Other writers wait for no more than these."""
+_ITEMS_IN_TASK = 8
+
+
+def in_parallel(threads: Executor, function: Callable[[T], R], items: Sequence[T]) -> list[R]:
+    def run(start: int) -> list[R]:
+        return [function(item) for item in items[start : start + _ITEMS_IN_TASK]]
+
+    if len(items) > _ITEMS_IN_TASK:
+        try:
+            results = threads.map(run, range(0, len(items), _ITEMS_IN_TASK))
+        except RuntimeError:  # An engine may close as Python exits, when no thread takes work any more.
+            pass
+        else:
+            return [result for some in results for result in some]
+    return [function(item) for item in items]
+
+
+class DiskStore:
+    def __init__(self, directory: "CacheDirectory", origin: Origin) -> None:
+        self._directory = directory
+        self._files = directory.files
+        self._catalog = directory.catalog
+        self._origin = origin
+
+    def held(self, keys: Sequence[bytes]) -> list[bool]:
+        names = self._names(keys)
+        listed = self._listed(names)
+        return [name in listed or self._files.exists(name) for name in names]
+
+    def points(self, anchors: Sequence[bytes]) -> list[Point]:
+        points, wanted, damage = [], set(anchors), {}
+        with self._directory.tolerating("read"):
+            for name in self._catalog.query(lambda index: index.at_anchors(self._names(list(wanted)))):
+                try:
+                    record = self._files.describe(name)
+                except (DamageError, OSError) as error:
+                    damage[name] = getattr(error, "strerror", None) or str(error)
+                    continue
+                if record.origin == self._origin and isinstance(record.entry, Point) and record.entry.anchor in wanted:
+                    points.append(record.entry)
+        self._discard(damage)
+        return points
+
+    def read(self, keys: Sequence[bytes]) -> list[bytes | None]:
+        names = self._names(keys)
+        results = in_parallel(self._directory.threads, self._load, names)
+        self._discard({name: found for name, found in zip(names, results, strict=True) if isinstance(found, str)})
+        return [found if isinstance(found, bytes) else None for found in results]
+
+    def write_pages(self, pages: Sequence[tuple[Page, bytes]]) -> None:
+        now = time.time_ns()
+        with self._directory.tolerating("written"):
+            for start in range(0, len(pages), _PAGES_UNDER_LOCK):
+                self._directory.put(self._origin, pages[start : start + _PAGES_UNDER_LOCK], now)
+                self._directory.shrink(self._directory.budget_bytes)
+
+    def write_point(self, point: Point, data: bytes, replaces: Sequence[bytes] = ()) -> None:
+        def drop_replaced(index: Index) -> None:
+            kept = name_of(self._origin, point.key)
+            self._directory.drop(index, [name for name in index.of_turns(self._names(replaces)) if name != kept])
+
+        with self._directory.tolerating("written"):
+            self._directory.put(self._origin, [(point, data)], time.time_ns())
+            if replaces:
+                with self._files.locked():
+                    self._catalog.change(drop_replaced)
+            self._directory.shrink(self._directory.budget_bytes)
+
+    def touch(self, keys: Sequence[bytes]) -> None:
+        with self._directory.tolerating("written"), self._files.locked():
+            self._catalog.change(lambda index: index.touch(self._names(keys), time.time_ns()))
+
+    def close(self) -> None:
+        """The directory stays open for its other stores."""
+        self._directory.sync()
+
+    def _names(self, keys: Sequence[bytes]) -> list[bytes]:
+        return [name_of(self._origin, key) for key in keys]
+
+    def _listed(self, names: Sequence[bytes]) -> set[bytes]:
+        with self._directory.tolerating("read"):
+            return self._catalog.query(lambda index: index.listed(names))
+        return set()
+
+    def _load(self, name: bytes) -> bytes | str | None:
+        with self._directory.tolerating("read"):
+            return self._directory.load(name)
+        return None
+
+    def _discard(self, damage: dict[bytes, str]) -> None:
+        """So that they can be written again. What has neither a row nor a file is a plain miss."""
+        listed = self._listed(list(damage)) if damage else set()
+        if names := [name for name in damage if name in listed or self._files.exists(name)]:
+            others = f", and so are {len(names) - 1:,} more" if len(names) > 1 else ""
+            log.warning("The cache entry %s is damaged (%s)%s.", self._files.path(names[0]), damage[names[0]], others)
+            with self._directory.tolerating("written"):
+                self._directory.drop_if_damaged(names)

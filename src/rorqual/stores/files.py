@@ -1,0 +1,134 @@
+"""The files of a cache directory, one for each entry. They are the truth, and the index only a guide to them.
+
+A file appears whole, by a rename, and never changes, so reading needs no lock. Whoever changes anything holds `locked`.
+"""
+
+import contextlib
+import errno
+import fcntl
+import functools
+import os
+import re
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+from rorqual.stores.entries import KEY_BYTES, Origin
+from rorqual.stores.records import DamageError, Record, read_data, read_header
+
+LOCK_SECONDS = 5.0
+_ORIGIN_BYTES = 8
+NAME_BYTES = _ORIGIN_BYTES + KEY_BYTES
+_NAME = re.compile(f"[0-9a-f]{{{2 * NAME_BYTES}}}")
+_SHARDS = "0123456789abcdef"
+"""Few, since each takes a block even when it is nearly empty."""
+
+
+def name_of(origin: Origin, key: bytes) -> bytes:
+    """What a key, an anchor or a turn is called in a directory, which many origins share."""
+    return origin.digest[:_ORIGIN_BYTES] + key
+
+
+def make_private_directory(path: Path) -> None:
+    """With any parents that it lacks. One that exists is left as it is."""
+    if not path.is_dir():
+        make_private_directory(path.parent)
+        with contextlib.suppress(FileExistsError):
+            path.mkdir(0o700)
+            path.chmod(0o700)
+
+
+def create_private(path: str | Path, *parts: bytes) -> None:
+    with open(path, "xb", opener=functools.partial(os.open, mode=0o600)) as file:
+        os.fchmod(file.fileno(), 0o600)
+        file.writelines(parts)
+
+
+def remove(path: str | Path) -> None:
+    with contextlib.suppress(FileNotFoundError):
+        os.unlink(path)
+
+
+def sync(path: str | Path) -> None:
+    with contextlib.suppress(FileNotFoundError), _opened(path) as descriptor:
+        os.fsync(descriptor)
+
+
+@contextlib.contextmanager
+def _opened(path: str | Path) -> Iterator[int]:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        yield descriptor
+    finally:
+        os.close(descriptor)
+
+
+class Files:
+    def __init__(self, root: Path) -> None:
+        self.root = root
+        self.shards = [root / shard for shard in _SHARDS]
+        self.incoming = root / "incoming"
+        """The file that is being written. It is all that a killed writer can leave half done."""
+
+    def path(self, name: bytes) -> str:
+        digits = name.hex()
+        return f"{self.root}/{digits[2 * _ORIGIN_BYTES]}/{digits}"
+
+    @contextlib.contextmanager
+    def locked(self) -> Iterator[None]:
+        """Against other threads and processes. Locking the directory itself works on a read-only disk too."""
+        make_private_directory(self.root)
+        deadline = time.monotonic() + LOCK_SECONDS
+        with _opened(self.root) as descriptor:
+            while True:
+                try:
+                    fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                    break
+                except BlockingIOError:
+                    if time.monotonic() > deadline:
+                        raise TimeoutError(errno.ETIMEDOUT, "another process keeps it locked") from None
+                    time.sleep(0.001)
+            try:
+                yield
+            finally:
+                fcntl.flock(descriptor, fcntl.LOCK_UN)  # Closing is not enough if the process has forked.
+
+    def names(self) -> set[bytes]:
+        found: set[bytes] = set()
+        for shard, letter in zip(self.shards, _SHARDS, strict=True):
+            with contextlib.suppress(FileNotFoundError):
+                listed = filter(_NAME.fullmatch, os.listdir(shard))
+                found.update(bytes.fromhex(digits) for digits in listed if digits[2 * _ORIGIN_BYTES] == letter)
+        return found
+
+    def exists(self, name: bytes) -> bool:
+        return os.access(self.path(name), os.F_OK)
+
+    def describe(self, name: bytes) -> Record:
+        with _opened(self.path(name)) as descriptor:
+            return _header(descriptor, name)
+
+    def read(self, name: bytes) -> tuple[Record, bytes]:
+        with _opened(self.path(name)) as descriptor:
+            if hasattr(os, "posix_fadvise"):  # The disk then gets one request, not one for each of the reads below.
+                os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_WILLNEED)
+            record = _header(descriptor, name)
+            return record, read_data(functools.partial(os.read, descriptor), record)
+
+    def write(self, name: bytes, header: bytes, data: bytes) -> None:
+        path = Path(self.path(name))
+        make_private_directory(path.parent)
+        try:
+            remove(self.incoming)
+            create_private(self.incoming, header, data)
+            os.replace(self.incoming, path)
+        except OSError:
+            remove(self.incoming)
+            raise
+
+
+def _header(descriptor: int, name: bytes) -> Record:
+    record = read_header(functools.partial(os.read, descriptor))
+    if name_of(record.origin, record.entry.key) != name:
+        raise DamageError("it holds another entry")
+    return record
