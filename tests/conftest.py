@@ -8,6 +8,7 @@ import torch
 
 import emulator
 from rorqual.kernels import cuda
+from servers import server_process, shared_url  # noqa: F401
 
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # Triton reads this as each kernel is defined.

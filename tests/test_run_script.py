@@ -81,3 +81,17 @@ def test_an_old_python_is_named(run, tmp_path):
     result = run("chat")
     assert result.returncode == 2
     assert "needs Python 3.11 or newer" in result.stderr
+
+
+def test_tests_get_a_server_once_and_run_even_if_none_can_be_had(run, tmp_path):
+    micromamba = tmp_path / "bin/micromamba"
+    micromamba.write_text(
+        '#!/bin/sh\n[ ! -e "$HOME/no-conda" ] && mkdir -p "$5/bin" && cp "$HOME/bin/rorqual" "$5/bin/valkey-server"\n'
+    )
+    micromamba.chmod(0o755)
+    assert "Valkey" not in run("chat").stderr
+    (tmp_path / "no-conda").touch()
+    assert run("test").stdout == "-m pytest\n"
+    (tmp_path / "no-conda").unlink()
+    assert "Valkey" in run("test").stderr
+    assert run("test").stderr == ""
