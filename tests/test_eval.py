@@ -1,5 +1,7 @@
+import dataclasses
 import json
 import math
+import re
 
 import pytest
 import torch
@@ -7,12 +9,16 @@ import torch
 from commands import rorqual
 from datafiles import CONFIG, TOKENIZER, assistant, picture, prose, user, write_lines
 from engines import CHECKPOINT, TOLERANCE, golden_model
-from rorqual.cache.step import replay_start
+from rorqual.cache.memory import Unpacked
+from rorqual.cache.step import Run, Step, replay_start
 from rorqual.chat.prompts import ChatFormat
-from rorqual.evaluation import replay
+from rorqual.evaluation import approximations, cuts, facts
+from rorqual.evaluation.cuts import Cut, Pair
 from rorqual.evaluation.passages import Passage, passages
+from rorqual.formats import FloatRecords
 from rorqual.train.data.records import Record
-from stepping import Feed, largest_difference, stepped
+from rorqual.weights.load import load_model
+from stepping import Feed, golden_feed, golden_values, largest_difference, random_ids, stepped
 
 START = CONFIG.bos_token_id
 CHAT = ChatFormat(TOKENIZER, CONFIG)
@@ -65,31 +71,102 @@ def test_passages_do_not_depend_on_how_a_file_was_read():
     assert list(passages(pieces, TOKENIZER, CONFIG, 17)) == list(passages(whole, TOKENIZER, CONFIG, 17))
 
 
-def test_replay_is_scored_as_the_engines_steps_run_it(monkeypatch):
-    monkeypatch.setattr(replay, "_STEP_TOKENS", 19)
-    prompt, answer = CHAT.render([user([{"type": "text", "text": prose(4)}, picture()])]), [5, 90, 300]
-    ids, end = prompt.token_ids + answer, len(prompt.token_ids)
-    passage = Passage(ids, end, 0, list(zip(prompt.image_starts, prompt.images, strict=True)))
-    results = []
-    for start in 0, replay_start(CONFIG, end, exact=False):
-        (logits,) = stepped(golden_model(), Feed(ids, (end, 1), prompt.images, start))
-        results.append(replay.continuation_logprobs(golden_model(), passage, start))
-        assert largest_difference(results[-1], logprobs(logits, answer)) < TOLERANCE
-    assert largest_difference(*results) > 10 * TOLERANCE
+def pictured_passage():
+    prompt = CHAT.render([user([{"type": "text", "text": prose(4)}, picture()])])
+    images = list(zip(prompt.image_starts, prompt.images, strict=True))
+    return Passage([*prompt.token_ids, 5, 90, 300], len(prompt.token_ids), 0, images), prompt.images
 
 
-def test_approximations_report_their_costs(tmp_path):
+def test_decoder_replay_is_scored_as_the_engines_steps_run_it(monkeypatch):
+    monkeypatch.setattr(cuts, "_STEP_TOKENS", 19)
+    (passage, images), model = pictured_passage(), golden_model()
+    pair, end = Cut(model, passage, 3).compare(passage.ids[-3:])["decoder_replay"], passage.prompt_tokens
+    for result, start in zip(pair, (replay_start(CONFIG, end, exact=False), 0), strict=True):
+        (logits,) = stepped(model, Feed(passage.ids, (end, 1), images, start))
+        assert largest_difference(result, logits[-4:-1].log_softmax(-1)) < TOLERANCE
+    assert largest_difference(*pair) > 10 * TOLERANCE
+
+
+def test_encoder_replay_gives_the_golden_values_whatever_was_scored_before():
+    ids = list(golden_feed("text").ids)
+    cut = Cut(golden_model(), Passage(ids, 37, 0), len(ids))  # The golden hit is 36 tokens long.
+    before = cut.compare(ids[37:])
+    cut.compare(ids[::-1])
+    for name, pair in cut.compare(ids[37:]).items():
+        assert all(map(torch.equal, pair, before[name]))
+    expected = golden_values("exact")["replay.resume.logits"][:-1].log_softmax(-1)
+    assert largest_difference(before["encoder_replay"].approximate, expected) < TOLERANCE
+
+
+@torch.no_grad()
+def test_fp4_is_compared_with_a_pass_that_leaves_only_the_main_entries_unrounded():
+    ids, model = random_ids(50, 0), golden_model()
+    memory = Unpacked.of(CONFIG, 1, 50, model.dtype, model.device)
+    memory.entries = {layer: FloatRecords(None, records.values) for layer, records in memory.entries.items()}
+    unrounded = model.logits(model.run(torch.tensor(ids), Step.of(memory, [Run(0, 0, 50)])))
+    pair = Cut(model, Passage(ids, 40, 0), 10).compare(ids[40:])["fp4_kv"]
+    for result, logits in zip(pair, (model(torch.tensor([ids]))[0], unrounded), strict=True):
+        assert largest_difference(result, logits[39:-1].log_softmax(-1)) < TOLERANCE
+    assert largest_difference(*pair) > 10 * TOLERANCE
+
+
+def test_divergence_agreement_and_recall_follow_their_definitions():
+    approximate, exact = torch.tensor([[[0.9, 0.1], [0.2, 0.8]], [[0.4, 0.6], [0.2, 0.8]]]).log()
+    cost = approximations.Cost()
+    cost.add_text(Pair(approximate, exact), [1, 1], TOKENIZER)
+    assert cost.divergence_nats == pytest.approx(0.4 * math.log(0.4 / 0.9) + 0.6 * math.log(0.6 / 0.1))
+    assert cost.agreements == 1
+    cost.add_answer(Pair(approximate, exact), facts.Question("far", [1, 1], 2))
+    cost.add_answer(Pair(approximate, exact), facts.Question("near", [1, 1], 1))
+    assert (cost.approximate.recalled, cost.exact.recalled) == ({"far": 0, "near": 1}, {"far": 1, "near": 1})
+
+
+def test_facts_lie_where_they_are_said_to_and_are_asked_for_after_the_cut():
+    config = dataclasses.replace(CONFIG, sliding_window=64)
+    made = list(facts.conversations(TOKENIZER.encode_plain(prose(40)), TOKENIZER, config, 4096))
+    assert len(made) == facts.CONVERSATIONS
+    for passage, questions in made:
+        places = {"far": passage.ids[: -6 * 64], "near": passage.ids[-64:]}
+        assert [question.place for question in questions] == ["far", "far", "near", "near"]
+        for question in questions:
+            key, value = re.search(r"What is the (.*)\?.* is( \d+)$", TOKENIZER.decode(question.ids)).groups()
+            assert TOKENIZER.decode(question.ids[-question.value_tokens :]) == value
+            assert f"The {key} is{value}." in TOKENIZER.decode(places[question.place])
+
+
+def test_approximations_report_their_costs(tmp_path, monkeypatch):
+    monkeypatch.setattr(facts, "CONVERSATIONS", 1)
     path = write_lines(tmp_path / "a.jsonl", [{"prompt": prose(10), "text": "Yes."}, {"text": "a"}])
-    report = evaluate(path, "--approximations")
-    assert report["approximations"]["numerics"] is None  # On a CPU there is nothing to compare.
-    replayed = report["approximations"]["replay"]
+    report = evaluate(path, "--approximations")["approximations"]
+    assert report.pop("numerics") is None  # On a CPU there is nothing to compare.
     expected = bits(CHAT.render([user(prose(10))]).token_ids, TOKENIZER.encode_plain("Yes.")) / 4
-    assert (replayed["prompts"], replayed["bytes"], replayed["full"]) == (1, 4, pytest.approx(expected, abs=TOLERANCE))
-    assert replayed["cost"] == replayed["replay"] - replayed["full"] != 0
+    sides = {"encoder_replay": "exact", "decoder_replay": "exact", "fp4_kv": "approximate"}
+    assert report.keys() == sides.keys()
+    for name, side in sides.items():
+        text, recall = report[name]["text"], report[name]["recall"]
+        assert (text["cuts"], text["bytes"], text[side]) == (1, 4, pytest.approx(expected, abs=TOLERANCE))
+        assert text["cost"] == text["approximate"] - text["exact"] != 0 and text["kl"] > 0
+        assert recall["far"]["facts"] == recall["near"]["facts"] == 2
+
+
+def test_cuts_are_capped_and_what_cannot_be_measured_is_named(tmp_path, monkeypatch):
+    monkeypatch.setattr(approximations, "MOST_CUTS", 2)
+    arguments = write_lines(tmp_path / "a.jsonl", [{"text": prose(30)}]), "--approximations", "--max-model-len"
+    out = rorqual(*MODEL, *arguments, 40).out
+    assert out.count("after 2 cut(s)") == out.count("No facts were planted") == 3
+    assert rorqual(*MODEL, *arguments, 10).out.count("No text was scored") == 3
 
 
 @pytest.mark.gpu
-def test_the_cost_of_fast_numerics_is_the_difference_of_two_runs(tmp_path):
+def test_the_tuned_kernels_run_every_comparison():
+    model, ids = load_model(CHECKPOINT, device="cuda"), random_ids(50, 0)
+    for pair in Cut(model, Passage(ids, 40, 0), 10).compare(ids[40:]).values():
+        assert torch.stack(pair).isfinite().all() and not torch.equal(*pair)
+
+
+@pytest.mark.gpu
+def test_the_cost_of_fast_numerics_is_the_difference_of_two_runs(tmp_path, monkeypatch):
+    monkeypatch.setattr(facts, "CONVERSATIONS", 1)
     path = write_lines(tmp_path / "a.jsonl", [{"text": prose(10)}])
     report = evaluate(path, "--device", "cuda", "--approximations")
     exact, fast = report["bits_per_byte"], evaluate(path, "--device", "cuda", "--numerics", "fast")["bits_per_byte"]

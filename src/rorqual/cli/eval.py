@@ -14,7 +14,10 @@ from rorqual.cli.options import EngineFlags, flag
 if TYPE_CHECKING:
     from rorqual.api.results import EngineInfo
     from rorqual.chat.tokenizer import Tokenizer
+    from rorqual.evaluation.approximations import Cost
     from rorqual.evaluation.scores import Data, Score
+
+_TITLES = {"encoder_replay": "Encoder replay", "decoder_replay": "Decoder replay", "fp4_kv": "FP4 KV"}
 
 
 def evaluate(
@@ -22,7 +25,7 @@ def evaluate(
     *,
     data: Annotated[list[str], flag("PATH", "Text, JSON Lines or Parquet files, or folders of them.")],
     approximations: Annotated[
-        bool, typer.Option("--approximations", help="Also measure what fast numerics and decoder replay cost.")
+        bool, typer.Option("--approximations", help="Also measure what replay, FP4 KV and fast numerics cost.")
     ] = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
     options: EngineFlags,
@@ -44,10 +47,10 @@ def evaluate(
         terminal.write(_summary(total, info))
     if approximations:
         numerics = _numerics_cost(options, info, checked, total)
-        replay = _replay_cost(options, tokenizer, checked, most_tokens)
-        report["approximations"] = {"numerics": numerics, "replay": replay}
+        costs = _cache_costs(options, tokenizer, checked, most_tokens)
+        report["approximations"] = {"numerics": numerics, **costs}
         if not as_json:
-            terminal.write(_costs(numerics, replay))
+            terminal.write(_numerics_text(numerics) + "".join(_cost_text(*item) for item in costs.items()))
     if as_json:
         terminal.write_json(report)
 
@@ -65,8 +68,8 @@ def _numerics_cost(options: EngineFlags, info: "EngineInfo", data: "Data", total
     return {**bits, "cost": bits["fast"] - bits["exact"]}
 
 
-def _replay_cost(options: EngineFlags, tokenizer: "Tokenizer", data: "Data", most_tokens: int) -> dict[str, Any] | None:
-    from rorqual.evaluation.replay import replay_scores
+def _cache_costs(options: EngineFlags, tokenizer: "Tokenizer", data: "Data", most_tokens: int) -> dict[str, Any]:
+    from rorqual.evaluation.approximations import measure
     from rorqual.weights.load import Loader
     from rorqual.weights.numerics import choose_device, choose_numerics
     from rorqual.weights.source import open_source
@@ -75,12 +78,27 @@ def _replay_cost(options: EngineFlags, tokenizer: "Tokenizer", data: "Data", mos
     device = choose_device(options.device)
     with contextlib.closing(open_source(options.model, tokenizer=options.tokenizer)) as source:
         model = Loader(source, device, choose_numerics(options.numerics, source.config, device), drafter=False).load()
-    full, replayed = replay_scores(model, tokenizer, data, most_tokens)
-    if not full.documents:
-        return None
-    bits = {"full": full.bits_per_byte, "replay": replayed.bits_per_byte}
-    counts = {"prompts": full.documents, "bytes": full.bytes, "tokens": full.tokens}
-    return {**bits, "cost": bits["replay"] - bits["full"], **counts}
+    return {name: _cost_report(cost) for name, cost in measure(model, tokenizer, data, most_tokens).items()}
+
+
+def _cost_report(cost: "Cost") -> dict[str, Any]:
+    approximate, exact, text = cost.approximate.score, cost.exact.score, None
+    if cost.cuts:
+        text = {
+            "kl": cost.divergence_nats / exact.tokens,
+            "top1_agreement": cost.agreements / exact.tokens,
+            "approximate": approximate.bits_per_byte,
+            "exact": exact.bits_per_byte,
+            "cost": approximate.bits_per_byte - exact.bits_per_byte,
+            "cuts": cost.cuts,
+            "bytes": exact.bytes,
+            "tokens": exact.tokens,
+        }
+    recall = {
+        place: {"approximate": cost.approximate.recalled[place], "exact": cost.exact.recalled[place], "facts": count}
+        for place, count in cost.asked.items()
+    }
+    return {"text": text, "recall": recall or None}
 
 
 def _summary(total: "Score", info: "EngineInfo") -> str:
@@ -96,15 +114,24 @@ def _summary(total: "Score", info: "EngineInfo") -> str:
     return text
 
 
-def _costs(numerics: dict[str, float] | None, replay: dict[str, Any] | None) -> str:
-    text = "Fast numerics cost nothing here: on a CPU they are fp32 too.\n"
-    if numerics is not None:
-        text = "Fast numerics cost {cost:+.5f} bits per byte: {fast:.5f} against {exact:.5f} exact.\n".format_map(
-            numerics
+def _numerics_text(numerics: dict[str, float] | None) -> str:
+    if numerics is None:
+        return "Fast numerics cost nothing here: on a CPU they are fp32 too.\n"
+    return "Fast numerics cost {cost:+.5f} bits per byte: {fast:.5f} against {exact:.5f} exact.\n".format_map(numerics)
+
+
+def _cost_text(name: str, cost: dict[str, Any]) -> str:
+    lines = ["No text was scored: no prompt is longer than a window."]
+    if cost["text"] is not None:
+        forms = (
+            "KL {kl:.5f} nats a token, top-1 agreement {top1_agreement:.1%}: {tokens:,} tokens after {cuts} cut(s).",
+            "{cost:+.5f} bits per byte: {approximate:.5f} against {exact:.5f} exact.",
         )
-    if replay is None:
-        return text + "Decoder replay costs nothing here: no prompt is long enough to be replayed.\n"
-    return text + (
-        "Decoder replay costs {cost:+.5f} bits per byte: {replay:.5f} against {full:.5f} after a full prefill, "
-        "on the {bytes:,} bytes that follow {prompts:,} prompt(s).\n"
-    ).format(**replay)
+        lines = [form.format_map(cost["text"]) for form in forms]
+    if cost["recall"] is None:
+        lines.append("No facts were planted: the context is too short for them.")
+    for place, counts in (cost["recall"] or {}).items():
+        lines.append(
+            "Recalls {approximate} of {facts} {place} facts, against {exact} exact.".format(place=place, **counts)
+        )
+    return f"{_TITLES[name]}:\n" + "".join(f"  {line}\n" for line in lines)
