@@ -34,8 +34,8 @@ _DISK_FAULTS = (
 class Catalog:
     def __init__(self, files: Files) -> None:
         self.path = files.root / "index.sqlite"
-        self.repairs: list[str] = []
-        """The damage that has been put right so far."""
+        self.findings: list[str] = []
+        """The faults of the index so far, which have been logged and worked around."""
         self._files = files
         self._mutex = threading.Lock()
         self._index: Index | None = None
@@ -58,7 +58,7 @@ class Catalog:
                 raise
             with self._mutex:
                 if self._stand_in is None:
-                    log.warning("The index %s can't be used (%s), so one is kept in memory.", self.path, error)
+                    self._found(f"The index {self.path} can't be used ({error}), so one is kept in memory.")
                     self._stand_in = self._filled(Index("file::memory:"))
                 return action(self._stand_in)
 
@@ -90,7 +90,7 @@ class Catalog:
         listed, present = index.names(), self._files.names()
         if gone := listed - present:
             index.remove(gone)
-            self._repaired(f"{len(gone):,} of the entries in {self._files.root} had lost their files.")
+            self._found(f"{len(gone):,} of the entries in {self._files.root} had lost their files.")
         index.add(self._rows(present - listed))
         index.connection.execute("UPDATE total SET bytes = bytes")  # A flipped bit can mark the file as read-only.
 
@@ -131,7 +131,7 @@ class Catalog:
         remove(f"{self.path}-journal")
         os.replace(fresh, self.path)
         if not new:
-            self._repaired(f"The index {self.path} was damaged ({cause}), and has been rebuilt.")
+            self._found(f"The index {self.path} was damaged ({cause}), and has been rebuilt.")
 
     def _filled(self, index: Index) -> Index:
         with index.connection:
@@ -151,9 +151,9 @@ class Catalog:
                     rows.append(Row(name, None, 0, status.st_size, 0, None, None))
         return rows
 
-    def _repaired(self, message: str) -> None:
+    def _found(self, message: str) -> None:
         log.warning("%s", message)
-        self.repairs.append(message)
+        self.findings.append(message)
 
     def _disconnect(self) -> None:
         if self._index:

@@ -8,7 +8,7 @@ import os
 import re
 import shutil
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Self
@@ -100,7 +100,7 @@ class CacheDirectory:
                     if not held or isinstance(entry, Point):
                         self.files.write(row.name, header, data)
                         self._unsynced.append((time.monotonic(), row.name))
-                self.catalog.change(lambda index: index.add(rows))
+                self.catalog.change(lambda index: index.add_written(rows))
             except FAULTS:
                 for name in created:  # Or they would take room that no budget counts.
                     remove(self.files.path(name))
@@ -109,17 +109,27 @@ class CacheDirectory:
                 while self._unsynced[0][0] < time.monotonic() - _WRITEBACK_SECONDS:
                     self._unsynced.popleft()
 
-    def drop(self, index: Index, names: Sequence[bytes]) -> None:
-        """Within a change. Files go first, which gives a full disk room for the index's journal."""
-        for name in names:
-            remove(self.files.path(name))
-        index.remove(names)
+    def drop(self, choose: Callable[[Index], Iterable[bytes]]) -> int:
+        """Remove entries, each before the next is chosen, and count them. Rows go first, for the sake of a crash."""
+        names: list[bytes] = []
+
+        def unlist(index: Index) -> None:
+            names.clear()
+            for name in choose(index):
+                names.append(name)
+                index.remove([name])
+
+        with self.files.locked():
+            try:
+                self.catalog.change(unlist)
+            finally:  # Even if a full disk had no room for the index's journal: then it has next time.
+                for name in names:
+                    remove(self.files.path(name))
+        return len(names)
 
     def drop_if_damaged(self, names: Sequence[bytes]) -> None:
         """Looks again under the lock, since another process may have written them anew."""
-        with self.files.locked():
-            damaged = [name for name in names if self.damage(name)]
-            self.catalog.change(lambda index: self.drop(index, damaged))
+        self.drop(lambda _: filter(self.damage, names))
 
     def damage(self, name: bytes) -> str | None:
         """What is wrong with an entry, if anything."""
@@ -141,23 +151,16 @@ class CacheDirectory:
     def shrink(self, most_bytes: int, unused_since_ns: int = 0) -> None:
         """Evict until it fits, and until nothing is left that was last used before that time."""
 
-        def evict_some(index: Index) -> bool:
+        def victims(index: Index) -> Iterator[bytes]:
             for _ in range(_EVICTIONS_IN_TRANSACTION):
-                before = index.total_bytes()
-                if before <= most_bytes and not unused_since_ns:
-                    return False
-                row = index.next_to_go()
-                if row is None or (before <= most_bytes and row.used_ns >= unused_since_ns):
-                    return False
-                self.drop(index, [row.name])
-                if index.total_bytes() == before and row.disk_bytes:
-                    raise DamageError("a row can't be removed")
-            return True
+                fits = index.total_bytes() <= most_bytes
+                row = None if fits and not unused_since_ns else index.next_to_go()
+                if row is None or (fits and row.used_ns >= unused_since_ns):
+                    return
+                yield row.name
 
-        more = True
-        while more:
-            with self.files.locked():
-                more = self.catalog.change(evict_some)
+        while self.drop(victims) == _EVICTIONS_IN_TRANSACTION:
+            pass
 
     def sync(self) -> None:
         paths: set[str | Path] = set()

@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING, TypeVar
 
 from rorqual.stores.entries import Origin, Page, Point
 from rorqual.stores.files import name_of
-from rorqual.stores.index import Index
 from rorqual.stores.records import DamageError
 
 if TYPE_CHECKING:
@@ -78,15 +77,11 @@ class DiskStore:
                 self._directory.shrink(self._directory.budget_bytes)
 
     def write_point(self, point: Point, data: bytes, replaces: Sequence[bytes] = ()) -> None:
-        def drop_replaced(index: Index) -> None:
-            kept = name_of(self._origin, point.key)
-            self._directory.drop(index, [name for name in index.of_turns(self._names(replaces)) if name != kept])
-
+        kept = name_of(self._origin, point.key)
         with self._directory.tolerating("written"):
             self._directory.put(self._origin, [(point, data)], time.time_ns())
             if replaces:
-                with self._files.locked():
-                    self._catalog.change(drop_replaced)
+                self._directory.drop(lambda index: set(index.of_turns(self._names(replaces))) - {kept})
             self._directory.shrink(self._directory.budget_bytes)
 
     def touch(self, keys: Sequence[bytes]) -> None:

@@ -92,6 +92,10 @@ class Index:
                 return total
         raise DamageError("its total is wrong")
 
+    def counts(self) -> tuple[int, int]:
+        """Of pages and of points."""
+        return self._run("SELECT count(*) - count(anchor), count(anchor) FROM entries").fetchone()
+
     def names(self) -> set[bytes]:
         return {_name(name) for (name,) in self._run("SELECT name FROM entries")}
 
@@ -111,8 +115,15 @@ class Index:
         self.remove(row.name for row in rows)
         self.connection.executemany("INSERT OR IGNORE INTO entries VALUES (?, ?, ?, ?, ?, ?, ?)", rows)
 
+    def add_written(self, rows: Sequence[Row]) -> None:
+        """A page that nothing leads to counts as never used, or a chain too long for the budget loses its head."""
+        for row in rows:
+            stranded = row.anchor is None and row.parent and not self._rows("WHERE name = ? AND used > 0", row.parent)
+            self.add([row._replace(used_ns=0) if stranded else row])
+
     def remove(self, names: Iterable[bytes]) -> None:
-        self.connection.executemany("DELETE FROM entries WHERE name = ?", ((name,) for name in names))
+        for name in names:
+            self._run("DELETE FROM entries WHERE name = ?", (name,))
 
     def touch(self, names: Sequence[bytes], used_ns: int) -> None:
         for start in range(0, len(names), _VALUES_IN_QUERY):
@@ -137,6 +148,8 @@ class Index:
             while (child := self.newest_child(chain[-1])) and child.used_ns >= chain[-1].used_ns:
                 chain.append(child)
             if len(chain) == 1:
+                if not self.listed([chain[0].name]):
+                    raise DamageError("a row is out of order")
                 return chain[0]
             self.touch([row.name for row in chain[:-1]], chain[-1].used_ns)
         return None
