@@ -71,7 +71,7 @@ class SharedServer:
     def close(self) -> None:
         """Its stores then act as if they held nothing."""
         self._closed.set()
-        self._client.close()
+        self._client.connection_pool.disconnect()
 
     def _is_usable(self, writing: bool = False) -> bool:
         return not (self._down or self._closed.is_set() or (writing and time.monotonic() < self._no_writes_until))
