@@ -172,6 +172,12 @@ def test_a_file_under_another_name_is_a_logged_miss_and_is_written_again(tmp_pat
     assert written.write(store).is_whole_in(store)
 
 
+def test_a_wrong_total_in_the_index_evicts_nothing(cache, store):
+    old = talk("old", 2).write(store)
+    cache.catalog.change(lambda index: index.connection.execute("UPDATE total SET bytes = 1 << 60"))
+    assert talk("new", 2).write(store).is_whole_in(store) and old.is_whole_in(store)
+
+
 def test_one_process_follows_the_index_that_another_rebuilt(tmp_path, store):
     first = talk("first", 2).write(store)
     index_of(tmp_path).unlink()

@@ -23,9 +23,12 @@ _SCHEMA = (
     "CREATE INDEX by_parent ON entries (parent, used)",
     "CREATE INDEX by_anchor ON entries (anchor) WHERE anchor IS NOT NULL",
     "CREATE INDEX by_turn ON entries (turn) WHERE turn IS NOT NULL",
-    "CREATE TABLE total (bytes INTEGER)",
-    "CREATE TRIGGER added AFTER INSERT ON entries BEGIN UPDATE total SET bytes = bytes + new.bytes; END",
-    "CREATE TRIGGER removed AFTER DELETE ON entries BEGIN UPDATE total SET bytes = bytes - old.bytes; END",
+    # The total is kept twice, since a wrong one could evict everything before the next check.
+    "CREATE TABLE total (bytes INTEGER, copy INTEGER)",
+    "CREATE TRIGGER added AFTER INSERT ON entries "
+    "BEGIN UPDATE total SET bytes = bytes + new.bytes, copy = copy + new.bytes; END",
+    "CREATE TRIGGER removed AFTER DELETE ON entries "
+    "BEGIN UPDATE total SET bytes = bytes - old.bytes, copy = copy - old.bytes; END",
 )
 _VALUES_IN_QUERY = 500
 
@@ -76,7 +79,7 @@ class Index:
         self.configure()
         for statement in _SCHEMA:
             self._run(statement)
-        self._run("INSERT INTO total VALUES (0)")
+        self._run("INSERT INTO total VALUES (0, 0)")
 
     def check(self) -> None:
         if {sql for (sql,) in self._run("SELECT sql FROM sqlite_master")} != set(_SCHEMA):
@@ -87,7 +90,7 @@ class Index:
             raise DamageError("its total is wrong")
 
     def total_bytes(self) -> int:
-        match self._run("SELECT bytes FROM total").fetchall():
+        match self._run("SELECT bytes FROM total WHERE bytes = copy").fetchall():
             case [(int(total),)]:
                 return total
         raise DamageError("its total is wrong")
