@@ -105,7 +105,11 @@ def test_one_bad_prompt_among_many_is_named_and_none_runs(engine):
         ("gpu_memory", "lots"),
         ("gpu_memory", 0.9),
         ("ram", -1),
-        ("cache_dir", "cache"),
+        ("cache_dir", 3),
+        ("cache_url", 3),
+        ("cache_ram", "lots"),
+        ("cache_disk", "1GiB"),
+        ("exact_resume", "yes"),
         ("speculate", True),
     ],
 )

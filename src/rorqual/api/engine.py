@@ -15,13 +15,16 @@ import torch
 
 from rorqual.api.defaults import KEYS, read_defaults
 from rorqual.api.options import Options, byte_size, whole_number
+from rorqual.api.origin import Stores
 from rorqual.api.prompts import Prompts
 from rorqual.api.results import EngineInfo, Output
 from rorqual.api.streams import Answer, AsyncStream, Stream
+from rorqual.cache.outer import OuterTiers
 from rorqual.chat.tokenizer import Tokenizer
 from rorqual.engine import sequence
 from rorqual.engine.loop import Loop, StepReport
-from rorqual.engine.plan import Limits, Plan, make_plan, slot_bytes
+from rorqual.engine.plan import Limits, Plan, make_plan, share_ram, slot_bytes
+from rorqual.engine.reuse import Reuse
 from rorqual.engine.runner import Runner
 from rorqual.engine.sampling import Sampling
 from rorqual.engine.scheduler import Scheduler
@@ -63,14 +66,18 @@ class Engine:
         max_num_seqs: int | None = None,
         max_num_batched_tokens: int | None = None,
         cache_dir: str | os.PathLike[str] | None = None,
+        cache_url: str | None = None,
+        cache_ram: int | str | None = None,
+        cache_disk: int | str | None = None,
+        exact_resume: bool = False,
         speculate: bool | None = None,
         _before_load: Callable[[Prompts, bool], object] | None = None,
         _measuring: bool = False,
     ) -> None:
         if prefill not in ("replay", "full"):
             raise RequestError(f"prefill must be 'replay' or 'full', not {prefill!r:.80}.")
-        if cache_dir is not None:
-            raise RequestError("cache_dir is not supported yet: nothing is kept between requests. Leave it out.")
+        if not isinstance(exact_resume, bool):
+            raise RequestError(f"exact_resume must be True or False, not {exact_resume!r:.80}.")
         if speculate is not None and speculate is not False:
             raise RequestError("speculate is not supported yet: each step decodes one token. Leave it out.")
         limits = Limits(
@@ -80,29 +87,52 @@ class Engine:
             gpu_bytes=byte_size("gpu_memory", gpu_memory),
             ram_bytes=byte_size("ram", ram),
         )
+        ram_bytes, disk_bytes = byte_size("cache_ram", cache_ram), byte_size("cache_disk", cache_disk)
         chosen = choose_device(device)
-        with contextlib.closing(open_source(model, tokenizer=tokenizer)) as source, _on(chosen):
+        with (
+            contextlib.closing(open_source(model, tokenizer=tokenizer)) as source,
+            _on(chosen),
+            contextlib.ExitStack() as on_failure,
+        ):
             loader = Loader(source, chosen, choose_numerics(numerics, source.config, chosen), drafter=False)
             plan = make_plan(loader, limits)
             path = source.tokenizer_path
             words = None if path is None else Tokenizer(path, source.config.vocab_size)
-            defaults = Sampling() if _measuring else read_defaults(source)
+            defaults, layout = Sampling() if _measuring else read_defaults(source), plan.layout
+            settings = layout.context_tokens, prefill == "full", defaults, layout.page_tokens, exact_resume
             if _before_load is not None:
-                prompts = Prompts(source.config, words, plan.layout.context_tokens, prefill == "full", defaults)
-                _before_load(prompts, source.synthetic)
-            self._start(_sealed(loader.load()), plan, words, prefill, defaults)
+                _before_load(Prompts(source.config, words, *settings), source.synthetic)
+            stores = Stores(cache_dir, cache_url, disk_bytes)
+            on_failure.callback(stores.close)
+            source.open()
+            outer = stores.tiers(source, loader.numerics, layout)
+            loaded = _sealed(loader.load())
+            if ram_bytes is None:
+                plan, ram_bytes = share_ram(plan, chosen)
+            self._start(loaded, plan, Prompts(loaded.config, words, *settings), ram_bytes, outer)
+            on_failure.pop_all()
         self.info = dataclasses.replace(self.info, model=source.name, synthetic=source.synthetic)
 
     @classmethod
-    def _of(cls, model: Transformer, plan: Plan, tokenizer: Tokenizer | None = None, prefill: str = "replay") -> Self:
-        """An engine around a model that is already loaded, with any layout of the cache."""
-        engine = cls.__new__(cls)
+    def _of(
+        cls,
+        model: Transformer,
+        plan: Plan,
+        tokenizer: Tokenizer | None = None,
+        prefill: str = "replay",
+        cache_ram: int | None = None,
+        outer: OuterTiers | None = None,
+    ) -> Self:
+        """An engine around a model that is already loaded, with any layout. Without `cache_ram` it reuses nothing."""
+        engine, layout = cls.__new__(cls), plan.layout
+        page_tokens = None if cache_ram is None else layout.page_tokens
+        prompts = Prompts(model.config, tokenizer, layout.context_tokens, prefill == "full", Sampling(), page_tokens)
         with _on(model.device):
-            engine._start(model, plan, tokenizer, prefill, Sampling())
+            engine._start(model, plan, prompts, cache_ram or 0, lambda: outer)
         return engine
 
     def _start(
-        self, model: Transformer, plan: Plan, tokenizer: Tokenizer | None, prefill: str, defaults: Sampling
+        self, model: Transformer, plan: Plan, prompts: Prompts, cache_ram: int, outer: Callable[[], OuterTiers | None]
     ) -> None:
         layout = dataclasses.replace(plan.layout, config=model.config)
         with torch.inference_mode(False):  # The caller's mode would make tensors that no other thread may write to.
@@ -115,7 +145,7 @@ class Engine:
             config=model.config,
             device=str(model.device),
             kernels=Numerics(model.dtype, model.ops).describe(),
-            sampling_defaults={key: getattr(defaults, key) for key in KEYS},
+            sampling_defaults={key: getattr(prompts.defaults, key) for key in KEYS},
             max_model_len=layout.context_tokens,
             max_num_seqs=layout.slots,
             max_num_batched_tokens=layout.step_tokens,
@@ -132,8 +162,8 @@ class Engine:
             model.device,
             f"{self.info.cache_tokens:,}",
         )
-        self._prompts = Prompts(model.config, tokenizer, layout.context_tokens, prefill == "full", defaults)
-        self._loop = Loop(runner, Scheduler(layout, slot_bytes(layout, model.dtype), plan.parking_bytes))
+        self._prompts, scheduler = prompts, Scheduler(layout, slot_bytes(layout, model.dtype), plan.parking_bytes)
+        self._loop = Loop(runner, scheduler, Reuse(runner.cache, scheduler.pages, cache_ram, outer()))
         weakref.finalize(self, self._loop.close)
 
     def generate(self, prompt: Prompt, **sampling: Any) -> Output:
@@ -193,7 +223,7 @@ class Engine:
         return stream
 
     def close(self) -> None:
-        """Stop the engine and free its memory. Requests that have not finished raise an error."""
+        """Stop the engine, save its cache and free its memory. Requests that have not finished raise an error."""
         self._loop.close()
         if self.info.device.startswith("cuda"):
             torch.cuda.empty_cache()

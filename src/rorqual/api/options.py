@@ -18,10 +18,11 @@ from rorqual.engine.sampling import Sampling
 from rorqual.errors import RequestError
 
 MAX_TOP_LOGPROBS = 256
+MAX_SALT_CHARACTERS = 4096
 
 _SAMPLING = tuple(field.name for field in dataclasses.fields(Sampling))
 _ENDING = ("max_tokens", "max_completion_tokens", "stop", "stop_token_ids", "ignore_eos")
-_NAMES = (*_SAMPLING, *_ENDING, "logprobs", "top_logprobs", "prompt_logprobs")
+_NAMES = (*_SAMPLING, *_ENDING, "logprobs", "top_logprobs", "prompt_logprobs", "cache_salt")
 _SIZE = re.compile(r"\s*(\d{1,18}(?:\.\d{1,9})?)\s*(?:([KMGT])(i?)B?|B?)\s*", re.ASCII | re.IGNORECASE)
 
 
@@ -36,6 +37,7 @@ class Options:
     logprobs: bool
     top_logprobs: int
     prompt_logprobs: bool
+    cache_salt: str
 
     @classmethod
     def parse(cls, given: Mapping[str, Any], config: Config, defaults: Sampling) -> "Options":
@@ -54,7 +56,10 @@ class Options:
             stop_ids.add(config.eos_token_id)
         top = whole_number("top_logprobs", given.get("top_logprobs"), 0, min(MAX_TOP_LOGPROBS, config.vocab_size)) or 0
         chosen = {name: given[name] for name in _SAMPLING if given.get(name) is not None}
+        if not isinstance(salt := given.get("cache_salt"), str | None) or len(salt or "") > MAX_SALT_CHARACTERS:
+            raise RequestError(f"cache_salt must be a string of at most {MAX_SALT_CHARACTERS:,} characters.")
         return cls(
+            cache_salt=salt or "",
             sampling=dataclasses.replace(defaults, **chosen),
             max_tokens=next(iter(lengths), None),
             stop=stop if isinstance(stop, str) else tuple(stop or ()),

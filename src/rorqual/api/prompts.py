@@ -8,6 +8,8 @@ from typing import Any
 
 from rorqual.api.options import Options, is_conversation, token_ids
 from rorqual.api.streams import Answer, Parser
+from rorqual.cache.hits import Want
+from rorqual.cache.names import Names
 from rorqual.cache.step import replay_start
 from rorqual.chat.prompts import ChatFormat
 from rorqual.chat.replies import CompletionParser, ReplyParser
@@ -26,6 +28,9 @@ class Prompts:
     context_tokens: int
     exact_prefill: bool
     defaults: Sampling
+    page_tokens: int | None = None
+    """None if nothing is reused."""
+    exact_resume: bool = False
 
     def options(self, given: Mapping[str, Any]) -> Options:
         return Options.parse(given, self.config, self.defaults)
@@ -63,10 +68,16 @@ class Prompts:
         prompt = ChatFormat(tokenizer, self.config).render(messages, **format_options)
         placed = zip(prompt.image_starts, prompt.images, strict=True)
         images = {range(start, start + image.span_length): image for start, image in placed}
-        return self._answer(prompt.token_ids, images, options, partial(ReplyParser, tokenizer, prompt, options.stop))
+        parser = partial(ReplyParser, tokenizer, prompt, options.stop)
+        return self._answer(prompt.token_ids, images, options, parser, prompt.system_tokens)
 
     def _answer(
-        self, ids: object, images: Mapping[range, Image], options: Options, parser: Callable[[], Parser] | None
+        self,
+        ids: object,
+        images: Mapping[range, Image],
+        options: Options,
+        parser: Callable[[], Parser] | None,
+        system_tokens: int = 0,
     ) -> Answer:
         prompt = token_ids("The prompt", ids, self.config.vocab_size)
         if not len(prompt):
@@ -77,7 +88,18 @@ class Prompts:
                 "answer. Shorten it" + (", or raise max_model_len." if self._could_be_longer else ".")
             )
         decoder_from = replay_start(self.config, len(prompt), exact=self.exact_prefill)
+        want, branch = None, 0
+        if self.page_tokens is not None and not options.prompt_logprobs:
+            digests = {span: image.digest for span, image in images.items()}
+            mode = "full" if self.exact_prefill else "replay"
+            want = Want(
+                Names(prompt, digests, options.cache_salt, self.page_tokens, mode), decoder_from, self.exact_resume
+            )
+            # Any prompt with this system text runs its decoder from here or later, so the encoder's state is enough.
+            branch = replay_start(self.config, system_tokens + 1, exact=self.exact_prefill)
         request = Request(
+            want=want,
+            branch=branch,
             prompt=prompt,
             max_tokens=min(options.max_tokens or room, room),
             sampling=options.sampling,

@@ -16,7 +16,11 @@ class Output:
     """Every generated id, with the stop token or the one that completed a stop string."""
     finish_reason: Literal["stop", "length", "tool_calls"]
     prompt_tokens: int
-    cached_tokens: int = 0
+    cached_tokens: int = field(default=0, compare=False)
+    cached_by_tier: dict[str, int] = field(default_factory=dict, compare=False)
+    """How many of those came from "device", "ram", "disk" and "shared". A tier that gave none is left out."""
+    exact_resume: bool = field(default=True, compare=False)
+    """False if the answer rests on encoder replay, in this request or in one whose pages it used."""
     drafted_tokens: int = 0
     accepted_tokens: int = 0
     logprobs: list[float] | None = None

@@ -9,16 +9,20 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from rorqual.cache.memory import Memory, Rings, full_layers
+from rorqual.cache.transfers import host_buffer, send
 from rorqual.config import Config
 from rorqual.formats import Q4I, Q4M, Q8, PackedRecords, Quantiser, Records
 from rorqual.kernels.rings import Ring, Tokens
 from rorqual.kernels.table import Kernels
 
 PAGE_TOKENS = 256
+STAGED_PAGES = 64
+"""Pages go to the device this many at a time, so that little memory is pinned."""
 TAKE_BACK_TOKENS = 8
 """How many of its last tokens a sequence can drop, just by going on from an earlier position."""
 
@@ -134,22 +138,37 @@ class PagedCache(Memory):
 
     def map_pages(self, slot: int, first: int, pages: Sequence[int]) -> None:
         """Give a slot its pages from number `first` on. Like a step, this is queued without waiting for the device."""
-        numbers = torch.tensor(pages, dtype=torch.int32, pin_memory=self.pool.is_cuda)
-        self.page_table[slot, first : first + len(pages)].copy_(numbers, non_blocking=True)
+        send(torch.tensor(pages, dtype=torch.int32), self.page_table[slot, first : first + len(pages)])
+
+    def copy_pages(self, pages: Sequence[int]) -> Tensor:
+        """uint8 [pages, page_bytes] on the host. It may be read only after the device has passed this point."""
+        copied = host_buffer((len(pages), self.layout.page_bytes), self.pool)
+        for mine, pooled in _stretches(pages):
+            copied[mine].copy_(self.pool[pooled], non_blocking=True)
+        return copied
+
+    def load_pages(self, pages: Sequence[int], data: Sequence[bytes]) -> None:
+        for first in range(0, len(pages), STAGED_PAGES):
+            some = slice(first, first + STAGED_PAGES)
+            staged = host_buffer((len(pages[some]), self.layout.page_bytes), self.pool)
+            for row, page in zip(staged.numpy(), data[some], strict=True):
+                row[:] = np.frombuffer(page, np.uint8)
+            for mine, pooled in _stretches(pages[some]):
+                self.pool[pooled].copy_(staged[mine], non_blocking=True)
 
     def save(self, slot: int, pages: Sequence[int]) -> Snapshot:
         """Copy a sequence out, after the steps that are queued. It takes no scratch memory on the device."""
         saved = torch.empty(len(pages), self.layout.page_bytes, dtype=torch.uint8)
         for mine, pooled in _stretches(pages):
             saved[mine] = self.pool[pooled]
-        return Snapshot(saved, tuple(ring.to("cpu", copy=True) for ring in self._slot_rings(slot)))
+        return Snapshot(saved, tuple(ring.to("cpu", copy=True) for ring in self.slot_rings(slot)))
 
     def restore(self, snapshot: Snapshot, slot: int, pages: Sequence[int]) -> None:
         """Put a saved sequence into any slot and any pages, and map them."""
         assert len(pages) == len(snapshot.pages)
         for mine, pooled in _stretches(pages):
             self.pool[pooled] = snapshot.pages[mine]
-        for ring, saved in zip(self._slot_rings(slot), snapshot.rings, strict=True):
+        for ring, saved in zip(self.slot_rings(slot), snapshot.rings, strict=True):
             ring.copy_(saved)
         self.map_pages(slot, 0, pages)
 
@@ -159,7 +178,7 @@ class PagedCache(Memory):
         positions = torch.arange(stop - len(classes), stop, device=classes.device)
         self.history[slot * length + positions % length] = classes
 
-    def _slot_rings(self, slot: int) -> list[Tensor]:
+    def slot_rings(self, slot: int) -> list[Tensor]:
         rings = {"windows": self.rings.window, "groups": self.rings.group, "history": self.rings.history}
         return [self.tensors[name][:, slot * ring.length : (slot + 1) * ring.length] for name, ring in rings.items()]
 

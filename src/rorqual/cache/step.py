@@ -140,7 +140,8 @@ class Step:
         step = cls(memory, Tokens(*upload(fields)), longest, decoding=decoding)
         step.tail = tail
         if any(run.start < run.replay.stop for run in runs):
-            step.replayed = step.tokens.position < upload(np.repeat(np.int32([r.replay.stop for r in runs]), lengths))
+            stops = np.array([run.replay.stop for run in runs], np.int32)
+            step.replayed = step.tokens.position < upload(np.repeat(stops, lengths))
         return step
 
     def __len__(self) -> int:

@@ -25,6 +25,7 @@ class ChatPrompt:
     image_starts: list[int]
     starts_in_reasoning: bool
     has_tools: bool
+    system_tokens: int  # Those before the first user message: the system text and the tools.
     continues_turn: bool  # The last message is the beginning of the reply (`"prefix": true`).
 
 
@@ -53,13 +54,14 @@ class ChatFormat:
             ids += self._tokenizer.encode_plain(text)
             ids += [self._controls[control]] if control else []
         ids, image_starts = expand_images(ids, images, self._config.image_token_id) if images else (ids, [])
-        last = conversation.messages[-1]
+        last, user = conversation.messages[-1], self._controls.get(recipe.SpecialToken.User.default_str(), -1)
         return ChatPrompt(
             token_ids=ids,
             images=images,
             image_starts=image_starts,
             starts_in_reasoning=thinking and not (last.prefix and last.content),
             has_tools=bool(tools),
+            system_tokens=ids.index(user) if user in ids else 0,
             continues_turn=last.prefix,
         )
 

@@ -44,6 +44,13 @@ class EngineFlags:
     max_num_batched_tokens: Annotated[int | None, flag("N", "The most tokens in a step.")] = None
     gpu_memory: Annotated[str | None, flag("SIZE", "The budget of GPU memory, such as 70GiB.")] = None
     ram: Annotated[str | None, flag("SIZE", "The budget of RAM, such as 24GiB.")] = None
+    cache_dir: Annotated[str | None, flag("DIR", "Keep conversations' caches in this directory.")] = None
+    cache_url: Annotated[str | None, flag("URL", "Share them through this Valkey or Redis server.")] = None
+    cache_ram: Annotated[str | None, flag("SIZE", "The budget of the cache in RAM.")] = None
+    cache_disk: Annotated[str | None, flag("SIZE", "The budget of --cache-dir.")] = None
+    exact_resume: Annotated[
+        bool, typer.Option("--exact-resume", help="Compute a prompt again sooner than resume it approximately.")
+    ] = False
 
     def start(
         self, before_load: Callable[["Prompts", bool], object] | None = None, *, measuring: bool = False

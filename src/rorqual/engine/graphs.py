@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from rorqual.cache.step import Run, describe
-from rorqual.engine.transfers import stage
+from rorqual.cache.transfers import stage
 from rorqual.kernels.rings import Tokens
 
 

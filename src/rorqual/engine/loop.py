@@ -5,6 +5,7 @@ the host. A sequence that turns out to have stopped has then run one token too m
 that was submitted is ended, whatever happens.
 """
 
+import itertools
 import logging
 import math
 import queue
@@ -15,6 +16,8 @@ from dataclasses import dataclass
 
 import torch
 
+from rorqual.cache.outer import FETCHES
+from rorqual.engine.reuse import Reuse
 from rorqual.engine.runner import Launched, Runner
 from rorqual.engine.scheduler import Batch, Scheduler
 from rorqual.engine.sequence import Sequence
@@ -22,6 +25,7 @@ from rorqual.errors import CapacityError, ModelError, RequestError
 
 log = logging.getLogger(__name__)
 
+_CLOSED = "The engine was closed before this request finished."
 _NOT_FINITE = "The model's logits for this request are not finite. Its weights may be damaged; fetch them again."
 
 
@@ -36,15 +40,16 @@ class StepReport:
 
 
 class Loop:
-    def __init__(self, runner: Runner, scheduler: Scheduler) -> None:
-        self.runner, self.scheduler = runner, scheduler
+    def __init__(self, runner: Runner, scheduler: Scheduler, reuse: Reuse) -> None:
+        self.runner, self.scheduler, self.reuse = runner, scheduler, reuse
+        scheduler.find = reuse.find
         self.on_step: Callable[[StepReport], None] | None = None
         """Called in this thread after each step, before the step's tokens are handed on."""
         self._live: set[Sequence] = set()
         self._inbox: queue.SimpleQueue[list[Sequence] | Sequence | None] = queue.SimpleQueue()
-        """Sequences to add, one to cancel, or None to close. A finaliser may safely put into this kind of queue."""
+        """Sequences to add (or none, to wake it), one to cancel, or None to close. A finaliser may put here."""
         self._door = threading.RLock()
-        self._closed = False
+        self._closed = self._failed = False
         # Python joins other threads before its exit handlers run, and one of those is what closes this.
         self._thread = threading.Thread(target=self._main, name="rorqual-engine", daemon=True)
         self._thread.start()
@@ -81,14 +86,22 @@ class Loop:
             while not self._inbox.empty():
                 self._read_inbox(wait=False)
             for sequence in self._live:
-                sequence.end(RequestError("The engine was closed before this request finished."))
+                sequence.end(RequestError(_CLOSED))
             self._live.clear()
-            del self.runner, self.scheduler
+            self.reuse.close()
+            del self.runner, self.scheduler, self.reuse
 
     def _serve(self) -> None:
         previous: Launched | None = None
-        while self._read_inbox(wait=previous is None and not self._live):
+        idle = True
+        while self._read_inbox(wait=idle):
+            # With nothing queued and nothing to publish, only a message can change what the scheduler finds.
+            idle = previous is None and not self.reuse.busy
             previous = self._step(previous)
+            idle &= previous is None and not self.reuse.busy and not self._failed
+        for sequence in list(self._live):
+            self._end(sequence, RequestError(_CLOSED))
+        self._step(previous)
 
     def _read_inbox(self, *, wait: bool) -> bool:
         """Returns whether to go on."""
@@ -106,10 +119,10 @@ class Loop:
 
     def _step(self, previous: Launched | None) -> Launched | None:
         """Queue a step, and then hand on the results of the one before it."""
-        batch, launched, failure = self.scheduler.schedule(), None, None
-        assert batch.runs or previous is not None or not self._live
+        self.reuse.prefetch(itertools.islice(self.scheduler.waiting, FETCHES), self._wake)
+        batch, launched, failure, ripe = self.scheduler.schedule(), None, None, self.reuse.ripe()
         try:
-            launched = self.runner.launch(batch) if batch.runs else None
+            launched = self.runner.launch(batch, self.reuse) if batch.runs else None
         except Exception as error:
             failure = error
         if previous is not None:
@@ -117,14 +130,21 @@ class Loop:
                 self._collect(previous)
             except Exception as error:
                 self._fail(previous.batch.sequences, error)
+        self.reuse.publish(ripe)
+        self._failed = failure is not None
         if failure is not None:
             self._fail(batch.involved(), failure)
         for sequence, cause in launched.failed if launched is not None else ():
             self._fail([sequence], cause)
         return launched
 
+    def _wake(self) -> None:
+        self._inbox.put([])
+
     def _collect(self, launched: Launched) -> None:
         now = launched.wait()
+        for sequence in launched.unsound():
+            self.reuse.spoil(sequence)
         self._report(launched.batch, now)
         for sequence, scores in launched.prompt_logprobs:
             if scores.isnan().any():
@@ -165,10 +185,12 @@ class Loop:
                 else RuntimeError(f"The step that ran this request failed: {cause!r}")
             )
             error.__cause__ = cause
+            self.reuse.spoil(sequence)
             self._end(sequence, error)
 
     def _end(self, sequence: Sequence, error: Exception | None = None) -> None:
         if sequence in self._live:
             self._live.remove(sequence)
+            self.reuse.ending(sequence)
             self.scheduler.remove(sequence)
             sequence.end(error)

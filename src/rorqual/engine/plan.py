@@ -99,6 +99,12 @@ def make_plan(loader: Loader, limits: Limits) -> Plan:
     return Plan(layout, weights, tables, scratch_bytes(layout, numerics), parking)
 
 
+def share_ram(plan: Plan, device: torch.device) -> tuple[Plan, int]:
+    """Take the RAM tier's default budget from what is there for parking. A CPU's pool is in RAM already."""
+    share = plan.parking_bytes // 4 if device.type == "cuda" else min(plan.parking_bytes // 4, CPU_POOL_BYTES // 2)
+    return replace(plan, parking_bytes=plan.parking_bytes - share), share
+
+
 def slot_bytes(layout: Layout, dtype: torch.dtype) -> int:
     """One sequence's rings."""
     return replace(layout, slots=1, pages=0, step_tokens=0).total_bytes(dtype)

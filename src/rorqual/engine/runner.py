@@ -15,11 +15,12 @@ from torch import Tensor
 
 from rorqual.cache.paged import Layout, PagedCache
 from rorqual.cache.step import Run, Step
+from rorqual.cache.transfers import download, upload
 from rorqual.engine.graphs import DecodeGraphs, Sampled
+from rorqual.engine.reuse import Reuse
 from rorqual.engine.sampling import Sampler
 from rorqual.engine.scheduler import Batch
 from rorqual.engine.sequence import Sequence
-from rorqual.engine.transfers import download, upload
 from rorqual.kernels.rings import Tokens
 from rorqual.model.images import Image
 from rorqual.model.transformer import Transformer
@@ -42,6 +43,8 @@ class Launched:
     prompt_logprobs: list[tuple[Sequence, Tensor]] = field(default_factory=list)
     failed: list[tuple[Sequence, Exception]] = field(default_factory=list)
     """Those with an image that could not be encoded, and why. Their results mean nothing."""
+    finite: Tensor | None = None
+    """bool [tokens], for a step with prompt tokens. In another step each sequence's logprob tells."""
     event: torch.cuda.Event | None = None
     finished_at: float | None = None
     """Known at once for the twins, which do the work as they are called."""
@@ -51,6 +54,16 @@ class Launched:
         if self.event is not None:
             self.event.synchronize()
         return time.perf_counter() if self.finished_at is None else self.finished_at
+
+    def unsound(self) -> list[Sequence]:
+        """Those for which the step had values that are not finite."""
+        found: list[Sequence] = []
+        if self.logprobs is not None and (bad := np.isnan(self.logprobs.numpy()[: len(self.sampling)])).any():
+            found += itertools.compress(self.sampling, bad)
+        if self.finite is not None and not (finite := self.finite.numpy()).all():
+            runs = np.split(finite, np.cumsum([run.length for run in self.batch.runs]))
+            found += [sequence for sequence, own in zip(self.batch.sequences, runs, strict=False) if not own.all()]
+        return found
 
 
 class Runner:
@@ -62,13 +75,17 @@ class Runner:
         self._last_tokens = torch.zeros(layout.slots + 1, dtype=torch.int32, device=self.device)
         """For each slot. Padding writes to the one after them."""
 
-    def launch(self, batch: Batch) -> Launched:
+    def launch(self, batch: Batch, reuse: Reuse) -> Launched:
         # Inference mode makes views cheaper, which shows on a CPU. Logits that are not finite are reported by the loop.
         with torch.inference_mode(self.device.type == "cpu"), torch.no_grad(), np.errstate(all="ignore"):
-            return self._launch(batch)
+            self._park(batch)
+            copies = reuse.load(batch)
+            self._arrange(batch)
+            launched = self._launch(batch)
+            reuse.copy_out(batch, copies)
+            return launched
 
     def _launch(self, batch: Batch) -> Launched:
-        self._arrange(batch)
         launched = Launched(batch)
         sampled: Sampled | None
         if self.graphs is not None and not batch.prefill_tokens:
@@ -87,13 +104,17 @@ class Runner:
             launched.finished_at = time.perf_counter()
         return launched
 
-    def _arrange(self, batch: Batch) -> None:
+    def _park(self, batch: Batch) -> None:
         for sequence, slot, pages in batch.parked:
             sequence.snapshot = self.cache.save(slot, pages)
+
+    def _arrange(self, batch: Batch) -> None:
         for sequence in batch.placed:
             request, slot = sequence.request, sequence.slot
             if sequence.snapshot is None:
                 self.cache.map_pages(slot, 0, sequence.pages)
+                self._recall_tokens(sequence)
+                sequence.hit = None
             else:
                 self.cache.restore(sequence.snapshot, slot, sequence.pages[: len(sequence.snapshot.pages)])
                 sequence.snapshot = None
@@ -102,6 +123,15 @@ class Runner:
             self.sampler.begin(slot, request.sampling, request.seed, request.prompt, sequence.token_ids)
         for sequence in batch.grown:
             self.cache.map_pages(sequence.slot, len(sequence.pages) - 1, sequence.pages[-1:])
+
+    def _recall_tokens(self, sequence: Sequence) -> None:
+        """Encoder replay starts with no windows, but Engram needs the tokens before it."""
+        request, stop, hasher = sequence.request, sequence.replay.start, self.model.hasher
+        if stop and hasher is not None:
+            positions = range(max(0, stop - self.model.config.engram_max_ngram_size), stop)
+            in_image = upload([any(at in span for span in request.images) for at in positions], self.device)
+            ids = upload(request.prompt[positions.start : stop], self.device)
+            self.cache.write_history(sequence.slot, stop, hasher.classes_of(ids, in_image))
 
     def _decode(self, tokens: Tokens) -> Sampled:
         """A whole decode step as a function of device tensors alone, which is what a graph holds."""
@@ -121,6 +151,7 @@ class Runner:
         images = [rows for each, run in work if run.image_spans for rows in self._embed_images(each, run, launched)]
         step = Step.of(self.cache, batch.runs)
         hidden = self.model.run(self._token_ids(work, step), step, torch.cat(images) if images else None)
+        launched.finite = None if step.probe is None else download(step.probe.isfinite())
         last_rows = []
         for (sequence, run), stop in zip(work, itertools.accumulate(run.decoded for run in batch.runs), strict=True):
             if sequence.request.prompt_logprobs and run.start < sequence.prompt_tokens - 1:
@@ -150,7 +181,8 @@ class Runner:
         for span, image in sequence.request.images.items():
             count = min(span.stop, run.stop) - max(span.start, run.start)
             if count > 0:
-                rows = self._encode(image, sequence, launched) if sequence.image_rows is None else sequence.image_rows
+                if (rows := sequence.image_rows) is None:  # After a hit, that run may start inside the image.
+                    rows = self._encode(image, sequence, launched)[max(0, run.start - span.start) :]
                 pieces.append(rows[:count])
                 sequence.image_rows = rows[count:] if count < len(rows) else None
         return pieces

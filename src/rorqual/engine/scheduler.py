@@ -5,19 +5,22 @@ ones that wait. When pages run out, the youngest that runs is parked.
 
 The oldest sequences, as many as would fit in the pool at their longest, are therefore never parked. The others are
 *exposed*. They may hold only as much as the RAM budget could take, and wait for their elders beyond that. So parking
-never fails, and the oldest sequence always advances, since the pool holds at least one whole context.
+never fails, and the oldest sequence always advances, since the pool holds at least one whole context. Shared pages are
+counted for each sequence, which errs on the safe side, and a sequence shares only pages of its elders or of nobody.
 
 A step is scheduled before the results of the one before it are known. That is safe because the device does things in
 the order in which they were queued, and because nothing is resumed in the step that parks it.
 """
 
 from collections import OrderedDict
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from rorqual.cache.paged import Layout
 from rorqual.cache.step import Run
 from rorqual.engine.allocator import Allocator
-from rorqual.engine.sequence import Sequence
+from rorqual.engine.pool import PagePool
+from rorqual.engine.sequence import Hit, Sequence
 
 
 @dataclass
@@ -58,7 +61,9 @@ class Scheduler:
         assert layout.pages >= layout.pages_for(layout.context_tokens)
         self._step_tokens, self._page_tokens = layout.step_tokens, layout.page_tokens
         self._page_bytes, self._slot_bytes, self._ram_bytes = layout.page_bytes, slot_bytes, ram_bytes
-        self.slots, self.pages = Allocator(layout.slots), Allocator(layout.pages)
+        self.slots, self.pages = Allocator(layout.slots), PagePool(layout.pages)
+        self.find: Callable[[Sequence], Hit | None] = lambda _: Hit()
+        """What a sequence can start from, or None if it should wait."""
         self.running: list[Sequence] = []
         self.parked: OrderedDict[Sequence, int] = OrderedDict()
         """With the number of its pages."""
@@ -75,7 +80,7 @@ class Scheduler:
             self._evict(sequence)
 
     def schedule(self) -> Batch:
-        """The next step. It has no runs only if there is nothing left to do."""
+        """The next step. It has no runs only if there is nothing left to do, or `find` says to wait."""
         for sequence in [sequence for sequence in self.running if sequence.position == sequence.last_position]:
             self._evict(sequence)
         batch, ledger, at = Batch(), self._review(), 0
@@ -95,12 +100,14 @@ class Scheduler:
         assert self._review().spare_ram >= 0
 
     def _advance(self, sequence: Sequence, room: int, batch: Batch) -> None:
-        request, left = sequence.request, sequence.prompt_tokens - sequence.position
-        if left > 0:
-            run = Run(sequence.slot, sequence.position, min(left, room), request.decoder_from, tuple(request.images))
+        request, start = sequence.request, sequence.position
+        if start < sequence.prompt_tokens:
+            stop = request.branch if max(start, sequence.replay.stop) < request.branch else sequence.prompt_tokens
+            length, images = min(stop - start, room), tuple(request.images)
+            run = Run(sequence.slot, start, length, sequence.decoder_from, images, sequence.replay)
             batch.prefill_tokens += run.length
         else:
-            run = Run(sequence.slot, sequence.position, 1)
+            run = Run(sequence.slot, start, 1)
             batch.decode_rows += 1
         sequence.position += run.length
         batch.sequences.append(sequence)
@@ -119,7 +126,7 @@ class Scheduler:
             self.parked.move_to_end(youngest, last=False)
             self._evict(youngest)
         ledger.spare_ram -= self._page_bytes if exposed else 0
-        sequence.pages += self.pages.take(1)
+        sequence.pages += self.pages.hold([None])
         batch.grown.append(sequence)
         return True
 
@@ -128,7 +135,7 @@ class Scheduler:
         if batch.parked or pages > self.pages.free:
             return False
         del self.parked[sequence]
-        self._place(sequence, pages, batch)
+        self._place(sequence, [None] * pages, batch)
         return True
 
     def _admit(self, batch: Batch, ledger: _Ledger) -> bool:
@@ -138,16 +145,20 @@ class Scheduler:
         sequence = next(iter(self.waiting))
         pages, longest = self._pages_for(sequence.prompt_tokens), self._pages_for(sequence.last_position)
         exposure = self._parked_bytes(pages) if longest > ledger.unpromised_pages else 0
-        if pages > self.pages.free or exposure > ledger.spare_ram:
+        if exposure > ledger.spare_ram or (hit := self.find(sequence)) is None:
+            return False
+        shared = [page if isinstance(page, int) else None for page in hit.pages] + [None] * (pages - len(hit.pages))
+        if self.pages.cost(shared) > self.pages.free:
             return False
         ledger.unpromised_pages -= longest
         ledger.spare_ram -= exposure
         del self.waiting[sequence]
-        self._place(sequence, pages, batch)
+        sequence.begin(hit)
+        self._place(sequence, shared, batch)
         return True
 
-    def _place(self, sequence: Sequence, pages: int, batch: Batch) -> None:
-        (sequence.slot,), sequence.pages = self.slots.take(1), self.pages.take(pages)
+    def _place(self, sequence: Sequence, pages: list[int | None], batch: Batch) -> None:
+        (sequence.slot,), sequence.pages = self.slots.take(1), self.pages.hold(pages)
         self.running.append(sequence)
         batch.placed.append(sequence)
 

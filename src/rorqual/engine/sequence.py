@@ -13,6 +13,7 @@ import numpy as np
 import numpy.typing as npt
 from torch import Tensor
 
+from rorqual.cache.hits import Choice, Want
 from rorqual.cache.paged import Snapshot
 from rorqual.engine.sampling import Sampling
 from rorqual.model.images import Image
@@ -34,6 +35,40 @@ class Request:
     """Is shown every other token in turn, in the engine's thread, and says whether the answer ends with it."""
     top_logprobs: int = 0
     prompt_logprobs: bool = False
+    want: Want | None = None
+    """Without one it neither takes from the cache nor adds to it."""
+    branch: int = 0
+    """If not 0, a position from which other prompts are likely to go on."""
+
+
+@dataclass(frozen=True)
+class Hit:
+    """All that a sequence starts from."""
+
+    choice: Choice = field(default_factory=Choice)
+    pages: list[int | bytes] = field(default_factory=list)
+    """For each of the choice's keys: a page of the pool, or the data for one."""
+    point_data: bytes = b""
+    replay: range = range(0)
+    tiers: dict[str, int] = field(default_factory=dict)
+    """How many tokens came from each."""
+    earlier_turns: set[bytes] = field(default_factory=set)
+
+
+@dataclass
+class Trail:
+    """What a sequence has published."""
+
+    keys: list[bytes]
+    approximate: bool
+    turn: bytes
+    replaces: list[bytes]
+    """The turns that this one follows."""
+    taken: int
+    """The position of the latest point that has been copied, or started from."""
+    published: int
+    """Likewise, of those that other sequences can find."""
+    spoilt: bool = False
 
 
 class Sequence:
@@ -45,10 +80,17 @@ class Sequence:
         """How many tokens the cache holds once the steps that are queued have run."""
         self.slot = -1
         self.pages: list[int] = []
+        self.decoder_from, self.replay = request.decoder_from, range(0)
+        self.hit: Hit | None = None
+        """From its admission until its first step has been queued."""
+        self.trail: Trail | None = None
         self.snapshot: Snapshot | None = None
         self.image_rows: Tensor | None = None
         """The embeddings that are still to be run, of an image that a chunk ended in."""
 
+        self.cached_tokens: dict[str, int] = {}
+        """By tier."""
+        self.exact = True
         self.prefilled = 0
         """How many of the prompt's tokens have really run."""
         self.token_ids: list[int] = []
@@ -64,6 +106,12 @@ class Sequence:
         self.wake: Callable[[], None] | None = None
         """A reader may set this. The engine's thread calls it after each token and at the end, so it must not block."""
 
+    def begin(self, hit: Hit) -> None:
+        self.hit, self.replay, self.cached_tokens, self.exact = hit, hit.replay, hit.tiers, hit.choice.exact
+        self.position = hit.replay.start if hit.replay else hit.choice.position
+        if self.decoder_from < self.position:  # The point has the decoder's windows, or replay makes them.
+            self.decoder_from = 0
+
     def add(self, token: int, logprob: float, now: float) -> bool:
         """Record a sampled token. Returns whether it is the last."""
         request = self.request
@@ -77,7 +125,7 @@ class Sequence:
         return self.stopped or len(self.token_ids) == request.max_tokens
 
     def end(self, error: Exception | None = None) -> None:
-        self.error, self.snapshot, self.image_rows = error, None, None
+        self.error, self.hit, self.snapshot, self.image_rows = error, None, None, None
         self.ended.set()
         self._notify()
 

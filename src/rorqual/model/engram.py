@@ -27,11 +27,13 @@ class NgramHasher(nn.Module):
         for name, by_layer in zip(("multipliers", "primes", "offsets"), constants, strict=True):
             self.register_buffer(name, torch.stack(by_layer).to(classes.device), persistent=False)
 
+    def classes_of(self, token_ids: Tensor, is_image: Tensor) -> Tensor:
+        return self.classes.index_select(0, token_ids).masked_fill_(is_image != 0, IMAGE_CLASS)
+
     def forward(self, token_ids: Tensor, step: Step) -> dict[int, Tensor]:
         """For each Engram layer, the rows that each token reads: int64 [tokens, columns]."""
         ring, history = step.memory.rings.history, step.memory.history
-        classes = self.classes.index_select(0, token_ids).masked_fill_(step.tokens.is_image != 0, IMAGE_CLASS)
-        history[ring.first_fresh : ring.first_fresh + len(step)] = classes
+        history[ring.first_fresh : ring.first_fresh + len(step)] = self.classes_of(token_ids, step.tokens.is_image)
         recent = step.ops.look_back(ring, step.uncut_tokens, step.config.engram_max_ngram_size)
         constants = zip(self.multipliers, self.primes, self.offsets, strict=True)
         rows = (step.ops.hash_ngrams(history, recent, layer, self.pad_class) for layer in constants)

@@ -1,4 +1,4 @@
-"""Small copies between the host and the device that wait for nothing.
+"""Copies between the host and the device that wait for nothing.
 
 Each goes through a pinned buffer of its own from PyTorch's caching allocator, which hands a buffer out again only once
 the copy that used it has finished.
@@ -20,7 +20,15 @@ def upload(values: npt.ArrayLike, device: torch.device) -> Tensor:
     return stage(values, device).to(device, non_blocking=True)
 
 
+def host_buffer(shape: tuple[int, ...], like: Tensor) -> Tensor:
+    return torch.empty(shape, dtype=like.dtype, device="cpu", pin_memory=like.is_cuda)
+
+
+def send(values: Tensor, target: Tensor) -> None:
+    """Copy a tensor on the host into `target`."""
+    target.copy_(values.pin_memory() if target.is_cuda else values, non_blocking=True)
+
+
 def download(tensor: Tensor) -> Tensor:
     """A copy on the host. It may be read only after the device has passed this point."""
-    host = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=tensor.is_cuda)
-    return host.copy_(tensor, non_blocking=True)
+    return host_buffer(tensor.shape, tensor).copy_(tensor, non_blocking=True)
