@@ -70,7 +70,8 @@ class Loop:
         with self._door:
             self._closed = True
             self._inbox.put(None)
-        if threading.current_thread() is not self._thread:
+        # A finaliser can run on any thread, and the engine's thread waits for those of the stores as it ends.
+        if not threading.current_thread().name.startswith("rorqual-"):
             self._thread.join()
 
     def _main(self) -> None:

@@ -4,7 +4,7 @@ Every page is copied to the host as it fills, so evicting one never has to wait.
 published only once that step's values have been seen to be finite.
 """
 
-import contextlib
+import logging
 import secrets
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable
@@ -20,11 +20,13 @@ from rorqual.cache.outer import Fetched, OuterTiers
 from rorqual.cache.paged import PagedCache
 from rorqual.cache.points import PointFormat, Taken
 from rorqual.cache.ram import RamTier
-from rorqual.cache.step import encoder_replay
+from rorqual.cache.step import Run, encoder_replay
 from rorqual.engine.pool import PagePool
 from rorqual.engine.scheduler import Batch
 from rorqual.engine.sequence import Hit, Sequence, Trail
 from rorqual.stores.entries import Point
+
+log = logging.getLogger(__name__)
 
 
 @dataclass
@@ -123,19 +125,12 @@ class Reuse:
 
     def copy_out(self, batch: Batch, copies: Copies) -> None:
         """After a step has been queued: queue copies of the pages that it fills, and of the points that it passes."""
-        size = self._cache.page_tokens
         for sequence, run in zip(batch.sequences, batch.runs, strict=True):
-            if sequence.trail is None:
-                continue
-            if filled := sequence.pages[max(run.start, run.replay.stop) // size : run.stop // size]:
-                placeholders = [self._pool.reserve(page) for page in filled]
-                copies.pages.append((sequence, placeholders, self._cache.copy_pages(filled)))
-            if run.stop == sequence.request.branch:
-                self._take_point(sequence, run.stop, copies)
-            if run.stop == sequence.prompt_tokens:  # The next prompt may differ in this one's last token.
-                self._take_point(sequence, run.stop - 1, copies)
-            if run.stop == sequence.last_position:
-                self._take_point(sequence, run.stop, copies)
+            if sequence.trail is not None and not sequence.trail.spoilt:
+                try:
+                    self._copy_run(sequence, run, copies)
+                except Exception as error:
+                    self._give_up(sequence, error)
         self._queue(copies)
 
     def ending(self, sequence: Sequence) -> None:
@@ -144,9 +139,11 @@ class Reuse:
         self._prefilling.discard(sequence)
         if sequence.trail is not None and not sequence.trail.spoilt and sequence.slot >= 0:
             position = min(sequence.position, sequence.prompt_tokens + len(sequence.token_ids) - 1)
-            with contextlib.suppress(torch.OutOfMemoryError, MemoryError):  # The answer does not depend on it.
+            try:
                 self._take_point(sequence, position, copies := Copies())
                 self._queue(copies)
+            except Exception as error:
+                self._give_up(sequence, error)
 
     def spoil(self, sequence: Sequence) -> None:
         """Nothing more is published for a sequence with a step that failed, or whose values were not finite."""
@@ -210,6 +207,23 @@ class Reuse:
 
     def _size(self, point: Point | None) -> int:
         return self._cache.layout.page_bytes if point is None else self._format.size(point.position, whole=point.whole)
+
+    def _copy_run(self, sequence: Sequence, run: Run, copies: Copies) -> None:
+        size = self._cache.page_tokens
+        if filled := sequence.pages[max(run.start, run.replay.stop) // size : run.stop // size]:
+            copied = self._cache.copy_pages(filled)
+            copies.pages.append((sequence, [self._pool.reserve(page) for page in filled], copied))
+        if run.stop == sequence.request.branch:
+            self._take_point(sequence, run.stop, copies)
+        if run.stop == sequence.prompt_tokens:  # The next prompt may differ in this one's last token.
+            self._take_point(sequence, run.stop - 1, copies)
+        if run.stop == sequence.last_position:
+            self._take_point(sequence, run.stop, copies)
+
+    def _give_up(self, sequence: Sequence, error: Exception) -> None:
+        """No answer depends on a copy. Memory that can't be pinned raises a plain RuntimeError."""
+        log.warning("A request is not cached, because a copy to the host failed: %s", repr(error))
+        self.spoil(sequence)
 
     def _take_point(self, sequence: Sequence, position: int, copies: Copies) -> None:
         assert sequence.trail is not None
