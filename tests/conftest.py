@@ -45,9 +45,18 @@ def tuned_device(request: pytest.FixtureRequest) -> torch.device:
 
 
 @pytest.fixture(params=["interpreter", pytest.param("gpu", marks=pytest.mark.gpu)])
-def fused_device(request: pytest.FixtureRequest) -> torch.device:
+def fused_device(request: pytest.FixtureRequest, monkeypatch: pytest.MonkeyPatch) -> torch.device:
     """A device on which the Triton kernels run: the CPU under Triton's interpreter, then a GPU."""
     pytest.importorskip("triton")
     if request.param == "interpreter" and torch.cuda.is_available():
         pytest.skip("one process can't both interpret and compile Triton kernels")
-    return torch.device("cpu" if request.param == "interpreter" else "cuda")
+    if request.param == "gpu":
+        return torch.device("cuda")
+    from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
+
+    # The interpreter of Triton 3.9 makes integers of a mask that a scalar has entered, and then refuses them.
+    def load(self, pointers, mask, *rest, usual=InterpreterBuilder.create_masked_load):
+        return usual(self, pointers, TensorHandle(mask.data.astype(bool), mask.dtype), *rest)
+
+    monkeypatch.setattr(InterpreterBuilder, "create_masked_load", load)
+    return torch.device("cpu")
