@@ -6,6 +6,7 @@ import copy
 import dataclasses
 import functools
 import io
+import json
 import random
 import shutil
 from concurrent.futures import Future
@@ -16,6 +17,7 @@ import torch
 
 import rorqual
 from checkpoints import odd_config
+from commands import rorqual as command
 from engines import CHECKPOINT, golden_model, make_engine, record_steps
 from rorqual.cache import ram
 from rorqual.cache.outer import OuterTiers
@@ -329,6 +331,21 @@ def test_other_weights_or_numerics_under_the_same_path_miss(tmp_path, monkeypatc
     shard.chmod(0o600)
     shard.write_bytes((data := shard.read_bytes())[:-2] + bytes([data[-2] ^ 1]) + data[-1:])
     assert cached() == 0
+
+
+def test_an_exported_conversation_resumes_from_another_directory(tmp_path):
+    prompt, start = random_ids(300, 17), functools.partial(rorqual.Engine, CHECKPOINT, device="cpu")
+    here, there, file = tmp_path / "here", tmp_path / "there", tmp_path / "talk.export"
+    with start(cache_dir=here) as engine:
+        prompt += engine.generate(prompt, **GREEDY).token_ids
+    (conversation,) = json.loads(command("cache", "list", "--cache-dir", here, "--json").out)["conversations"]
+    assert command("cache", "export", conversation["id"], file, "--cache-dir", here).status == 0
+    assert command("cache", "import", file, "--cache-dir", there, "--model", CHECKPOINT, "--device", "cpu").status == 0
+    outputs = []
+    for directory in here, there:
+        with start(cache_dir=directory) as engine:
+            outputs.append(engine.generate(prompt, **GREEDY))
+    assert outputs[0] == outputs[1] and (outputs[1].cached_by_tier, outputs[1].exact_resume) == ({"disk": 304}, True)
 
 
 def test_replicas_reuse_each_others_work_through_a_server(shared_url, tmp_path):

@@ -99,7 +99,10 @@ class Engine:
             path = source.tokenizer_path
             words = None if path is None else Tokenizer(path, source.config.vocab_size)
             defaults, layout = Sampling() if _measuring else read_defaults(source), plan.layout
-            settings = layout.context_tokens, prefill == "full", defaults, layout.page_tokens, exact_resume
+            # Reuse has yet to be run and timed on a GPU, so there it is on only if it is asked for.
+            reuses = chosen.type == "cpu" or (cache_dir, cache_url, cache_ram) != (None, None, None)
+            page_tokens = layout.page_tokens if reuses else None
+            settings = layout.context_tokens, prefill == "full", defaults, page_tokens, exact_resume
             if _before_load is not None:
                 _before_load(Prompts(source.config, words, *settings), source.synthetic)
             stores = Stores(cache_dir, cache_url, disk_bytes)
@@ -107,9 +110,9 @@ class Engine:
             source.open()
             outer = stores.tiers(source, loader.numerics, layout)
             loaded = _sealed(loader.load())
-            if ram_bytes is None:
+            if ram_bytes is None and reuses:
                 plan, ram_bytes = share_ram(plan, chosen)
-            self._start(loaded, plan, Prompts(loaded.config, words, *settings), ram_bytes, outer)
+            self._start(loaded, plan, Prompts(loaded.config, words, *settings), ram_bytes or 0, outer)
             on_failure.pop_all()
         self.info = dataclasses.replace(self.info, model=source.name, synthetic=source.synthetic)
 

@@ -151,7 +151,8 @@ class Runner:
         images = [rows for each, run in work if run.image_spans for rows in self._embed_images(each, run, launched)]
         step = Step.of(self.cache, batch.runs)
         hidden = self.model.run(self._token_ids(work, step), step, torch.cat(images) if images else None)
-        launched.finite = None if step.probe is None else download(step.probe.isfinite())
+        if step.probe is not None and any(sequence.trail is not None for sequence in batch.sequences):
+            launched.finite = download(step.probe.isfinite())
         last_rows = []
         for (sequence, run), stop in zip(work, itertools.accumulate(run.decoded for run in batch.runs), strict=True):
             if sequence.request.prompt_logprobs and run.start < sequence.prompt_tokens - 1:
