@@ -10,6 +10,9 @@ import emulator
 from rorqual.kernels import cuda
 from servers import server_process, shared_url  # noqa: F401
 
+if "PYTEST_XDIST_WORKER" in os.environ:  # Workers whose threads outnumber the cores spin, and run ten times slower.
+    os.environ["OMP_NUM_THREADS"] = "1"
+    torch.set_num_threads(1)
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # Triton reads this as each kernel is defined.
 
