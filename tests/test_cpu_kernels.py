@@ -240,10 +240,10 @@ def test_the_default_engine_gives_the_golden_sentences_without_the_twins(monkeyp
         assert engine.info.kernels == "NumPy and PyTorch kernels in float32"
         launch, seen = engine._loop.runner.launch, set()
 
-        def traced(batch):
+        def traced(*arguments):
             sys.setprofile(lambda frame, *_: seen.add((frame.f_globals["__name__"], frame.f_code.co_name)))
             try:
-                return launch(batch)
+                return launch(*arguments)
             finally:
                 sys.setprofile(None)
 

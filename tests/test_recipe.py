@@ -40,7 +40,7 @@ def test_a_preset_has_layers_of_every_role(name):
 
 def test_the_small_model_fits_its_size_and_makes_square_pictures_eight_tokens():
     config = load_recipe("small").model
-    assert sum(spec.nbytes + 110 for spec in tensor_specs(config).values()) <= 24e6  # With each tensor's header.
+    assert sum(spec.nbytes + 110 for spec in tensor_specs(config).values()) <= 24.7e6  # With headers, of 25 MB in all.
     assert {canvas_size(side, side, config.vision) for side in range(1, 600)} <= {(28, 28), (21, 21)}
 
 

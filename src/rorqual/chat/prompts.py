@@ -25,8 +25,8 @@ class ChatPrompt:
     image_starts: list[int]
     starts_in_reasoning: bool
     has_tools: bool
-    system_tokens: int  # Those before the first user message: the system text and the tools.
     continues_turn: bool  # The last message is the beginning of the reply (`"prefix": true`).
+    system_tokens: int = 0  # Those before the first user message: the system text and the tools.
 
 
 class ChatFormat:

@@ -101,7 +101,8 @@ def rotate(x: Floats, turns: npt.NDArray[np.complex64]) -> None:
 def _encode(quantiser: Quantiser, x: Floats) -> tuple[Bytes, Bytes]:
     tables, groups = _tables(quantiser), x.reshape(len(x), -1, quantiser.group)
     largest = np.maximum.reduce(np.abs(groups).view(np.int32), 2)
-    scales = tables.scale_codes.take(tables.edges.searchsorted(largest, "right"))
+    places: npt.NDArray[np.intp] = np.asarray(tables.edges.searchsorted(largest, "right"))
+    scales = tables.scale_codes.take(places)
     bits = (groups / tables.scales.take(scales)[..., None]).view(np.uint32).reshape(len(x), -1)
     codes = tables.codes.take((bits | (bits & 0xFFFF) + 0xFFFF) >> 16)
     return codes if quantiser.bits == 8 else codes[:, 0::2] | codes[:, 1::2] << 4, scales

@@ -57,7 +57,7 @@ def train_tokenizer(paths: Sequence[Path], vocab_size: int, directory: Path) -> 
     tokenizer.normalizer, tokenizer.decoder = normalizers.Sequence([]), decoders.ByteLevel()
     # With digits kept apart in training no merge joins two, so they stay single under DeepSeek's own rules.
     tokenizer.pre_tokenizer = _pre_tokenizer([r"\p{N}", *SPLITS[1:]])
-    trainer = trainers.BpeTrainer(  # type: ignore[no-untyped-call]
+    trainer = trainers.BpeTrainer(  # type: ignore[no-untyped-call, unused-ignore]
         vocab_size=vocab_size - len(_LAST_TOKENS),
         min_frequency=2,
         max_token_length=_LONGEST_TOKEN_BYTES,
