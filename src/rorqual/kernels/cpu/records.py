@@ -105,7 +105,7 @@ def _encode(quantiser: Quantiser, x: Floats) -> tuple[Bytes, Bytes]:
     scales = tables.scale_codes.take(places)
     bits = (groups / tables.scales.take(scales)[..., None]).view(np.uint32).reshape(len(x), -1)
     codes = tables.codes.take((bits | (bits & 0xFFFF) + 0xFFFF) >> 16)
-    return codes if quantiser.bits == 8 else codes[:, 0::2] | codes[:, 1::2] << 4, scales
+    return codes if quantiser.bits == 8 else np.bitwise_or(codes[:, 0::2], codes[:, 1::2] << 4), scales
 
 
 def _place(rows: Integers, pages: Bytes) -> tuple[Any, Any]:
