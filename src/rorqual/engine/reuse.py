@@ -81,7 +81,9 @@ class Reuse:
         keys = want.leading(lambda key: self._is_near(key) or key in fetched.pages)
         if self._is_coming(want, len(keys)):
             return None
-        points = fetched.points | self._near_points(want, len(keys))
+        points = self._near_points(want, len(keys))
+        near = {point.key for point in points}  # A point can be published here while the stores are being asked.
+        points |= {point: held for point, held in fetched.points.items() if point.key not in near}
         choice, tiers = want.choose(keys, points), Counter[str]()
         pages: list[int | bytes] = []
         for key in choice.keys:
