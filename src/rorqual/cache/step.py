@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from rorqual.cache.memory import Memory
+from rorqual.cache.transfers import to_device
 from rorqual.config import Config
 from rorqual.formats import Matrix
 from rorqual.kernels import rotary
@@ -122,8 +123,7 @@ class Step:
     @classmethod
     def of(cls, memory: Memory, runs: Sequence[Run]) -> "Step":
         def upload(array: npt.NDArray[np.int32]) -> Tensor:
-            tensor, device = torch.from_numpy(np.ascontiguousarray(array)), memory.page_table.device
-            return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)
+            return to_device(torch.from_numpy(np.ascontiguousarray(array)), memory.page_table.device)
 
         fields = describe(runs)
         position, _, before, _, floor, _ = fields

@@ -17,7 +17,11 @@ def stage(values: npt.ArrayLike, device: torch.device) -> Tensor:
 
 
 def upload(values: npt.ArrayLike, device: torch.device) -> Tensor:
-    return stage(values, device).to(device, non_blocking=True)
+    return to_device(torch.from_numpy(np.array(values, np.int32)), device)
+
+
+def to_device(tensor: Tensor, device: torch.device) -> Tensor:
+    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)
 
 
 def host_buffer(shape: tuple[int, ...], like: Tensor) -> Tensor:

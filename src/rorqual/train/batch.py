@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from rorqual.cache.memory import group_tokens
+from rorqual.cache.transfers import to_device
 from rorqual.config import Config
 from rorqual.kernels.rings import Tokens
 from rorqual.model.images import Image
@@ -84,12 +85,7 @@ class Batch:
         return self.ids, self.fields, self.targets, self.weights, self.anchors
 
     def to(self, device: torch.device) -> "Batch":
-        return Batch(self.rows, self.page_tokens, self.images, *(upload(tensor, device) for tensor in self.tensors))
-
-
-def upload(tensor: Tensor, device: torch.device) -> Tensor:
-    """Copy to the device without waiting for the work that is queued there."""
-    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)
+        return Batch(self.rows, self.page_tokens, self.images, *(to_device(tensor, device) for tensor in self.tensors))
 
 
 def _choose_prompt_end(document: Document, random: np.random.Generator) -> int:

@@ -11,9 +11,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from rorqual.cache.transfers import to_device
 from rorqual.model.transformer import Transformer
 from rorqual.model.vision import Block
-from rorqual.train.batch import upload
 from rorqual.train.data.corpus import Caption
 from rorqual.train.recipe import Stage
 
@@ -69,11 +69,11 @@ class Towers(nn.Module):
         """The loss, and the share of images whose own caption scores best."""
         device = self.bias.device
         pooled = [
-            self.vision(upload(patches, device).to(self.dtype), grid).float().mean((1, 2))
+            self.vision(to_device(patches, device).to(self.dtype), grid).float().mean((1, 2))
             for grid, patches in pairs.patches.items()
         ]
-        images, matches = self.image_out(torch.cat(pooled)), upload(pairs.matches, device)
-        texts = self._texts(upload(pairs.captions, device))
+        images, matches = self.image_out(torch.cat(pooled)), to_device(pairs.matches, device)
+        texts = self._texts(to_device(pairs.captions, device))
         logits = functional.normalize(images) @ functional.normalize(texts).T * self.log_scale.exp() + self.bias
         signs = torch.where(matches[:, None] == torch.arange(len(texts), device=device), 1, -1)
         loss = -functional.logsigmoid(signs * logits).sum(1).mean()

@@ -9,11 +9,12 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from rorqual.cache.step import Step
+from rorqual.cache.transfers import to_device
 from rorqual.kernels.cross_entropy import TILE_LOGITS
 from rorqual.kernels.table import TrainingKernels
 from rorqual.model.transformer import Transformer
 from rorqual.train.balance import BalanceLoss, Loads
-from rorqual.train.batch import Batch, upload
+from rorqual.train.batch import Batch
 from rorqual.train.drafting import Slots, draft_loss, draft_slots
 from rorqual.train.indexers import IndexerLoss
 from rorqual.train.recompute import recomputing
@@ -112,7 +113,7 @@ def embed_images(model: Transformer, batch: Batch) -> Tensor | None:
         by_grid.setdefault(image.grid, []).append(number)
     spans: dict[int, Tensor] = {}
     for grid, numbers in by_grid.items():
-        patches = upload(torch.stack([batch.images[number].patches for number in numbers]), model.device)
+        patches = to_device(torch.stack([batch.images[number].patches for number in numbers]), model.device)
         embeddings = model.embed_patches(patches, grid)
         if len(by_grid) == 1:
             return embeddings.flatten(0, 1)
