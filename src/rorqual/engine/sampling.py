@@ -14,6 +14,7 @@ import numpy.typing as npt
 import torch
 from torch import Tensor
 
+from rorqual.cache.transfers import send
 from rorqual.errors import RequestError
 from rorqual.kernels.sampling import Settings
 from rorqual.kernels.table import Kernels
@@ -73,12 +74,12 @@ class Sampler:
         """Gives a slot to a request, on admission or after pre-emption, without waiting for the device."""
         vocab_size = self._history.shape[1]
         settings = _settings(sampling, vocab_size)
-        _upload(torch.tensor(settings, dtype=torch.float32), self._settings[slot])
-        _upload(torch.tensor(_seed_bits(int(seed))), self._seeds[slot])
+        send(torch.tensor(settings, dtype=torch.float32), self._settings[slot])
+        send(torch.tensor(_seed_bits(int(seed))), self._seeds[slot])
         if settings.penalised:
             history = 2 * np.bincount(np.asarray(generated_ids, dtype=np.int64), minlength=vocab_size)
             history[prompt_ids] |= 1
-            _upload(torch.from_numpy(history.astype(np.int32)), self._history[slot])
+            send(torch.from_numpy(history.astype(np.int32)), self._history[slot])
 
     def sample(self, logits: Tensor, slots: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
         """Tokens, int32 [n], and their fp32 log-probabilities before temperature and penalties.
@@ -109,7 +110,3 @@ def _within_fp32(value: float) -> float:
 def _seed_bits(seed: int) -> int:
     """An int64 that depends on every bit of the seed, however long it is."""
     return int.from_bytes(hashlib.blake2b(hex(seed).encode(), digest_size=8).digest(), "little", signed=True)
-
-
-def _upload(values: Tensor, place: Tensor) -> None:
-    place.copy_(values.pin_memory() if place.is_cuda else values, non_blocking=True)
