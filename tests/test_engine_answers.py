@@ -198,13 +198,14 @@ def test_the_emulated_tuned_kernels_continue_the_golden_sentences(emulated_devic
 def test_decode_steps_are_graph_replays_on_the_tuned_kernels(hopper_device):
     with rorqual.Engine(CHECKPOINT, device=hopper_device, max_model_len=256, speculate=False) as engine:
         assert "tuned" in engine.info.kernels
-        steps = record_steps(engine)
+        steps, graphs = record_steps(engine), engine._loop.runner.graphs
+        warming = graphs.replays
         for copies in 1, 2, 20:
             prompts = [TEXT["messages"], IMAGE_MESSAGES, TEXT["prompt"]] * copies
             texts = [output.text for output in engine.generate_many(prompts, max_tokens=40, **GREEDY)]
             assert texts == [TEXT["greedy_text"], IMAGE["greedy_text"], TEXT["greedy_text"]] * copies
         assert_idle(engine)
-        assert engine._loop.runner.graphs.replays == sum(not step.prefill_tokens for step in steps) > 0
+        assert graphs.replays - warming == sum(not step.prefill_tokens for step in steps) > 0
         model = engine._loop.runner.model
     with make_engine(model, pages=6) as engine:
         steps = record_steps(engine)

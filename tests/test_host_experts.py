@@ -199,8 +199,9 @@ def test_workers_finish_a_call_alone_and_then_use_no_cpu(host, stack):
     with opened(threads=7) as other:
         own = workers() - others
         assert len(own) == 6 and settles(asleep)
-        other.start(**arguments)
-        assert settles(lambda: np.array_equal(arguments["out"], expected))
+        signal = np.array([~24], np.int32)
+        other.start(**arguments, signal=signal.ctypes.data)
+        assert settles(lambda: signal[0] == 24) and np.array_equal(arguments["out"], expected)
         assert settles(asleep)
 
 

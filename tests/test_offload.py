@@ -16,7 +16,7 @@ import rorqual
 from engines import CHECKPOINT, EXACT, IMAGE, IMAGE_MESSAGES, PROMPT, TEXT, TOLERANCE, assert_idle, make_engine
 from replaying import ReplayedGraphs
 from rorqual.loading import Loader
-from rorqual.offload import experts, placement, rack
+from rorqual.offload import experts, host, placement, rack
 from rorqual.offload.experts import offload_of
 from rorqual.offload.placement import ExpertPlaces, RowPlaces
 from rorqual.offload.rates import Rates
@@ -93,8 +93,10 @@ def test_drafts_a_resume_and_the_fp4_kernel_work_over_three_tiers():
 
 @pytest.mark.parametrize("rates", [COPY, BOTH], ids=["copied", "shared with the CPU"])
 @pytest.mark.slow
-def test_the_tuned_kernels_replay_steps_that_pause_for_the_host(tuned_device, rates):
+def test_the_tuned_kernels_replay_steps_that_pause_for_the_host(tuned_device, rates, monkeypatch):
     """An expert's terms have the same bits from any slot, so without the CPU the logprobs are the resident model's."""
+    monkeypatch.setattr(host, "FEW_THREADS", 1)  # So the device waits for the CPU by itself.
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 2)
     count = 4 if tuned_device.type == "cpu" else 30
     model, outputs = offloaded(kind=numerics.TUNED, device=tuned_device), []
     offload_of(model).rates = rates

@@ -70,18 +70,18 @@ def test_a_released_expert_takes_hardly_more_room_than_in_its_file():
 
 
 def test_misses_are_shared_so_that_the_bus_and_the_cpu_finish_together():
-    assert H100.share({7: 1}, [], 12) == ([], [7])
-    assert H100.share({7: 1, 8: 1}, [], 12) == ([8], [7])
-    assert H100.share({7: 1, 8: 1}, [7], 12) == ([7], [8])
-    assert H100.share({7: 20}, [], 12) == ([7], [])
+    assert H100.share({7: 1}, []) == ([], [7])
+    assert H100.share({7: 1, 8: 1}, []) == ([8], [7])
+    assert H100.share({7: 1, 8: 1}, [7]) == ([7], [8])
+    assert H100.share({7: 20}, []) == ([7], [])
     rng = random.Random(0)
     for _ in range(200):
         tokens = {key: rng.randint(1, 9) for key in range(rng.randint(1, 12))}
-        copied, computed = H100.share(tokens, [], 12)
+        copied, computed = H100.share(tokens, [])
         cpu = sum(H100.compute + H100.each_token * (tokens[key] - 1) for key in computed)
         assert sorted(copied + computed) == list(tokens) and abs(cpu - len(copied) * H100.copy) <= 0.62e-3 + 1e-9
-        assert H100._replace(compute=math.inf).share(tokens, [], 12)[1] == []
-        assert H100._replace(copy=math.inf).share(tokens, [], 0)[0] == []
+        assert H100._replace(compute=math.inf).share(tokens, [])[1] == []
+        assert H100._replace(copy=math.inf).share(tokens, [])[0] == []
 
 
 def drifting(skew, swaps, recency, steps=700, layers=3):
@@ -101,8 +101,8 @@ def run_step(popularity, seats, chosen, tokens=1):
     popularity.begin_step(tokens)
     seats.begin_step()
     hits = 0
-    for layer, keys in enumerate(chosen):
-        popularity.note(range(384 * layer, 384 * layer + 384), np.bincount(keys % 384, minlength=384))
+    for keys in chosen:
+        popularity.note(collections.Counter(keys.tolist()))
         missed = [key for key in set(keys.tolist()) if seats.slot_of[key] < 0]
         hits += len(keys) - len(missed)
         for key in missed:

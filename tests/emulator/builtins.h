@@ -85,6 +85,7 @@ inline u32 __funnelshift_r(u32 low, u32 high, u32 shift) { return ((u64)high << 
 
 template <class T> inline T __ldg(const T* from) { return *from; }
 template <class T> inline T __ldcg(const T* from) { return *from; }
+template <class T> inline T __ldcv(const T* from) { return *from; }
 template <class T> inline T __ldcs(const T* from) { return *from; }
 template <class T, class V> inline void __stcg(T* to, V value) { *to = value; }
 template <class T, class V> inline void __stcs(T* to, V value) { *to = value; }

@@ -35,7 +35,10 @@ def post(
 
 
 def collect(results: Tensor, pairs: Tensor, terms: Tensor) -> None:
-    """Put the host's `results` [rows, width] among the `terms`. `pairs`, int32, is their count and then their pairs."""
+    """Put the host's `results` [rows, width] among the `terms`. `pairs`, int32, is their count and then their pairs.
+
+    The tuned kernel waits while the count is negative. This one must be called only after that.
+    """
     count, active = int(pairs[0]), terms.shape[1] - 1
     if count:
         own = pairs[1 : 1 + count].to(terms.device)

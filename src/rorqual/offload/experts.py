@@ -11,7 +11,6 @@ import functools
 import logging
 import math
 import time
-from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
@@ -29,7 +28,7 @@ from rorqual.offload.form import Form, Stack, find_stacks
 from rorqual.offload.host import Host
 from rorqual.offload.mailbox import Desk, Mailbox
 from rorqual.offload.placement import ExpertPlaces
-from rorqual.offload.rack import WAVE, Rack, TiledRack
+from rorqual.offload.rack import WAVE, Delivery, Rack, TiledRack
 from rorqual.offload.ranking import Popularity, Scores, Seats
 from rorqual.offload.rates import measure
 from rorqual.offload.shelf import Held, Shelf
@@ -43,6 +42,8 @@ log = logging.getLogger(__name__)
 
 INTERLUDE_SECONDS = 0.5
 """How long a prompt's step goes on before it lets others decode. It notices between rounds."""
+ROUND = 8 * WAVE
+"""The most experts that the bus and the CPU share before either waits for the other."""
 _RECENT_EXPERTS = 8192
 
 
@@ -140,8 +141,7 @@ class Offload:
             shelf.generate(source, self._names, advance)
         slots = {key: slot for slot, key in enumerate(order[: self._rack.open].tolist())}
         for ready in shelf.rounds(sorted(slots), lambda _: -math.inf, WAVE):
-            for held in ready:
-                self._put(held, slots[held.key])
+            self._put([(held, slots[held.key]) for held in ready])
             self._rack.wait_for_copies()
             advance(size * len(ready))
 
@@ -158,6 +158,7 @@ class Offload:
             with self._popularity.interrupted() if nested else contextlib.nullcontext():
                 yield
         finally:
+            self._host.wait()
             self._mailbox, self._interlude = outer
         if not prompt_tokens:
             self._decoded_at, asked = time.perf_counter(), counts.asked - asked
@@ -196,79 +197,80 @@ class Offload:
             self._popularity.begin_step(tokens)
             self.seats.begin_step()
             self.shelf.seats.begin_step()
-        if mailbox.posted is not None:
-            mailbox.posted.synchronize()
-        mailbox.pairs[0], keys = 0, stack.keys
-        uses = np.bincount(mailbox.chosen[: tokens * active] + 1, minlength=len(keys) + 1)[1:]
-        self._popularity.note(keys, uses)
-        (used,) = uses.nonzero()
-        missing = {keys.start + e: int(uses[e]) for e in used[self._address_of[keys.start + used] == 0].tolist()}
-        self.counts.hit += len(used) - len(missing)
+        uses, pairs = mailbox.read(tokens, active, stack.keys.start)
+        self._popularity.note(uses)
+        missing = {key: count for key, count in uses.items() if not self._address_of.item(key)}
+        self.counts.hit += len(uses) - len(missing)
         while True:
-            if self._interlude is not None and self._is_interlude_due():
+            if self._is_interlude_due():
+                assert self._interlude is not None
                 self._interlude()
                 self._decoded_at = time.perf_counter()
             if not missing:
                 return
-            self._fetch(request, missing)
+            self._fetch(request, missing, pairs)
 
     def _is_interlude_due(self) -> bool:
         return self._interlude is not None and time.perf_counter() - self._decoded_at > INTERLUDE_SECONDS
 
-    def _fetch(self, request: _Request, missing: dict[int, int]) -> None:
+    def _fetch(self, request: _Request, missing: dict[int, int], pairs: dict[int, list[int]]) -> None:
         """Queue or compute the terms of the `missing`, and strike them off, until an interlude is due."""
-        start, (tokens, active) = time.perf_counter(), request.asked.chosen.shape
-        rates, score, pairs = self.rates, self._popularity.claim_of, defaultdict(list)
-        if tokens <= request.mailbox.host_tokens:
-            for pair, expert in enumerate(request.mailbox.chosen[: tokens * active].tolist()):
-                if expert >= 0:
-                    pairs[request.stack.keys.start + expert].append(pair)
-        else:
-            rates = rates._replace(compute=math.inf)
-        with contextlib.closing(self.shelf.rounds(list(missing), score, WAVE, self._is_interlude_due)) as rounds:
+        start = end = time.perf_counter()
+        mailbox, (tokens, active), counts = request.mailbox, request.asked.chosen.shape, self.counts
+        rates = self.rates if pairs else self.rates._replace(compute=math.inf)
+        # The GPU can wait for the CPU by itself, so this thread queues the next layer in the meantime.
+        leaves = mailbox is self._decoding and self._rack.tuned and not self._host.needs_help
+        rounds = self.shelf.rounds(list(missing), self._popularity.claim_of, ROUND, self._is_interlude_due)
+        try:
             for ready in rounds:
                 held = {each.key: each for each in ready}
                 slots = self._admit(held, rates.toll / tokens)
-                copied, computed = rates.share({key: missing.pop(key) for key in held}, list(slots), self._rack.spare)
-                try:
-                    if computed:
-                        own = [pairs[key] for key in computed]
-                        self._host.start(request.mailbox, active, [held[key].slot for key in computed], own)
-                    if copied:
-                        self._copy(request, [(held[key], slots.get(key, -1 - at)) for at, key in enumerate(copied)])
-                finally:
+                copied, computed = rates.share({key: missing.pop(key) for key in held}, slots)
+                if computed:
+                    own = [pairs[key] for key in computed]
+                    self._host.start(mailbox, active, [held[key].slot for key in computed], own)
+                    end = time.perf_counter() + (rates.compute * len(computed) if leaves else 0)
+                for first in range(0, len(copied), WAVE):
+                    wave = enumerate(copied[first : first + WAVE])
+                    self._copy(request, [(held[key], slots.get(key, -1 - at)) for at, key in wave])
+                if missing or not leaves:
                     self._host.wait()
                 # After the last round the next layer's request shows that they are done.
                 if copied and missing:
                     self._rack.wait_for_copies()
                 read = sum(each.was_read for each in ready)
-                self.counts.read += read
-                self.counts.in_ram += len(ready) - read
-                self.counts.copied += len(copied)
-        self.counts.seconds += time.perf_counter() - start
+                counts.read += read
+                counts.in_ram += len(ready) - read
+                counts.copied += len(copied)
+        except BaseException:
+            self._host.wait()
+            rounds.close()
+            raise
+        counts.seconds += max(time.perf_counter(), end) - start
 
     def _admit(self, keys: Iterable[int], toll: float) -> dict[int, int]:
         """The slots that some of these earn in the rack. An interlude may have put one there already."""
         seats, popularity = self.seats, self._popularity
-        absent = (key for key in keys if seats.slot_of[key] < 0)
+        absent = (key for key in keys if seats.slot_of.item(key) < 0)
         claims = ((key, seats.claim(popularity.claim_of(key) - toll, popularity.is_used)) for key in absent)
         return {key: slot for key, slot in claims if slot is not None}
 
     def _copy(self, request: _Request, wave: list[tuple[Held, int]]) -> None:
+        self._put(wave)
         keys = request.stack.keys
         table = np.zeros(len(keys), np.int64)
         for held, slot in wave:
-            self._put(held, slot)
             table[held.key - keys.start] = self._rack.address(slot)
         self._rack.fill_terms(request.asked, to_device(torch.from_numpy(table), self._device), None, request.terms)
 
-    def _put(self, held: Held, slot: int) -> None:
-        if slot >= 0:
+    def _put(self, wave: list[tuple[Held, int]]) -> None:
+        seated, shelf = [(held.key, slot) for held, slot in wave if slot >= 0], self.shelf
+        for _, slot in seated:
             self._evict(slot)
-        self._rack.put(slot, self.shelf.memory[held.slot], self.shelf.starts(held.slot))
-        if slot >= 0:
-            self.seats.seat(held.key, slot)
-            self._address_of[held.key] = self._rack.address(slot)
+        self._rack.put([Delivery(slot, shelf.memory[held.slot], shelf.starts(held.slot)) for held, slot in wave])
+        for key, slot in seated:
+            self.seats.seat(key, slot)
+            self._address_of[key] = self._rack.address(slot)
 
     def _evict(self, slot: int) -> None:
         if (key := self.seats.vacate(slot)) >= 0:

@@ -50,8 +50,8 @@ class Form:
         self.sizes = [math.prod(shape) for shape in self.shapes]
         *self.starts, self.ram_bytes = itertools.accumulate(map(room, self.sizes), initial=0)
         """In RAM each part has room to lie as far into a page as it does in its file, so it is read in place."""
-        self.tiled_shapes = [tiles.tiled_shape(each)[1:] for each in self.mlp[:3]]
-        *self.tiled_starts, self.tiled_bytes = itertools.accumulate(map(math.prod, self.tiled_shapes), initial=0)
+        tiled_sizes = (math.prod(tiles.tiled_shape(each)) for each in self.mlp[:3])
+        *self.tiled_starts, self.tiled_bytes = itertools.accumulate(tiled_sizes, initial=0)
         for matrix in self.mlp[:3]:
             matrix.quantises_input = quantises_inputs
 

@@ -3,13 +3,15 @@
 import logging
 from collections.abc import Sequence
 
-import numpy as np
 import torch
 
 from rorqual.kernels import experts as twins
 from rorqual.offload.form import Form
 from rorqual.offload.mailbox import Mailbox
 from rorqual.offload.shelf import Shelf
+
+FEW_THREADS = 4
+"""With no more than this, the caller's help is worth more than what it could do meanwhile."""
 
 log = logging.getLogger(__name__)
 
@@ -18,23 +20,32 @@ class Host:
     def __init__(self, form: Form, shelf: Shelf, *, exact: bool) -> None:
         """With `exact` it keeps to the twin's arithmetic, which is far slower than the FP4 kernel."""
         self._form, self._shelf, self._kernel = form, shelf, None
+        self.needs_help = True
+        """Unless so, what is started gets done without `wait`, and shows that in the mailbox."""
         if not exact:
             from rorqual.kernels.host import HostExperts  # Numba is slow to import.
             from rorqual.kernels.host.cores import default_threads
 
             threads = min(default_threads(), torch.get_num_threads())  # Which ranks on one machine have divided.
             self._kernel = HostExperts(form.mlp.gate.columns, form.mlp.gate.rows, form.mlp.limit, threads)
+            self.needs_help = threads <= FEW_THREADS
             log.info("Experts on the CPU use %s.", self._kernel.describe())
 
     def start(self, mailbox: Mailbox, active: int, slots: list[int], pairs: Sequence[Sequence[int]]) -> None:
-        """Begin to add results to the mailbox: those of `pairs[i]`, by the expert in the shelf's `slots[i]`."""
-        flat, first = np.array([pair for own in pairs for pair in own], np.int32), int(mailbox.pairs[0])
-        rows = slice(first, first + len(flat))
-        mailbox.pairs[0], mailbox.pairs[1:][rows] = rows.stop, flat
+        """Begin to add results to the mailbox: those of `pairs[i]`, by the expert in the shelf's `slots[i]`.
+
+        What was begun before must be complete.
+        """
+        listed = [pair for own in pairs for pair in own]
+        rows = slice(mailbox.filled, mailbox.filled + len(listed))
+        flat, mailbox.filled = mailbox.pairs[1 + rows.start : 1 + rows.stop], rows.stop
+        flat[:] = listed
         if self._kernel is not None:
-            addresses = self._shelf.addresses([slot for slot, own in zip(slots, pairs, strict=True) for _ in own])
-            self._kernel.start(mailbox.x, flat // active, mailbox.weights[flat], addresses, mailbox.results[rows])
+            addresses = self._shelf.addresses.take([slots[at] for at, own in enumerate(pairs) for _ in own], 0)
+            inputs, mailbox.pairs[0] = (mailbox.x, flat // active, mailbox.weights.take(flat)), ~rows.stop
+            self._kernel.start(*inputs, addresses, mailbox.results[rows], mailbox.count_address)
             return
+        mailbox.pairs[0] = rows.stop
         x, weights, results = (mailbox.tensors[name] for name in ("x", "weights", "results"))
         for slot, own, out in zip(slots, pairs, results[rows].split([len(own) for own in pairs]), strict=True):
             at, mlp = torch.tensor(own), self._form.packed(self._shelf.parts(slot))

@@ -28,6 +28,9 @@ class Mailbox:
         self.x, self.chosen, self.weights, self.results, self.pairs = map(_array, self.tensors.values())
         """NumPy's views, with bf16 as its bits. `results` and `pairs` are those of `collect`."""
         self.posted = torch.cuda.Event() if device.type == "cuda" else None
+        self.count_address = self.tensors["pairs"].data_ptr()
+        self.filled = 0
+        """The rows of `results` that are complete or under way."""
 
     @staticmethod
     def shapes(config: Config, tokens: int, host_tokens: int, dtype: torch.dtype) -> Shapes:
@@ -42,6 +45,23 @@ class Mailbox:
 
     def asked(self, tokens: int, active: int) -> Asked:
         return _asked(self.tensors, tokens if tokens <= self.host_tokens else 0, tokens, active)
+
+    def clear(self) -> None:
+        self.filled = self.pairs[0] = 0
+
+    def read(self, tokens: int, active: int, first_key: int) -> tuple[dict[int, int], dict[int, list[int]]]:
+        """Wait for a layer's request. Returns the uses of each key, and its pairs if the host can compute them."""
+        if self.posted is not None:
+            self.posted.synchronize()
+        self.clear()
+        chosen, pairs = self.chosen[: tokens * active], dict[int, list[int]]()
+        if tokens > self.host_tokens:
+            counts = np.bincount(chosen + 1)[1:].tolist()
+            return {key: count for key, count in enumerate(counts, first_key) if count}, pairs
+        for pair, expert in enumerate(chosen.tolist()):  # For a few tokens, NumPy would take several times as long.
+            if expert >= 0:
+                pairs.setdefault(first_key + expert, []).append(pair)
+        return {key: len(own) for key, own in pairs.items()}, pairs
 
 
 class Desk:

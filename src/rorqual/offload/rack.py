@@ -6,12 +6,13 @@ written and read on one stream, so an expert can be evicted while a queued kerne
 
 import contextlib
 import itertools
-import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from rorqual.formats import Storage
 from rorqual.kernels import experts as twins
 from rorqual.kernels.cuda import experts as tuned
 from rorqual.kernels.cuda import tiles
@@ -25,6 +26,14 @@ WAVE = 12
 STAGES = 4
 """Copies land here to be tiled, so that the bus goes on while a round's products run."""
 BLOCK_SLOTS = 32
+
+
+class Delivery(NamedTuple):
+    slot: int
+    stored: Tensor
+    """An expert in RAM."""
+    starts: Sequence[int]
+    """Of its parts."""
 
 
 class Rack:
@@ -61,11 +70,12 @@ class Rack:
                 self._blocks.append(self._allocate(self._ends[len(self._blocks)] - first))
                 self._slots |= enumerate(self._blocks[-1], first)
 
-    def put(self, slot: int, stored: Tensor, starts: Sequence[int]) -> None:
-        """Queue the copy of an expert, whose parts begin at `starts` of `stored`. See `wait_for_copies`."""
+    def put(self, deliveries: Sequence[Delivery]) -> None:
+        """Queue the copies of experts. See `wait_for_copies`."""
         form = self._form
-        for out, part in zip(form.parts(self._slots[slot], form.starts), form.parts(stored, starts), strict=True):
-            out.copy_(part, non_blocking=True)
+        for slot, stored, starts in deliveries:
+            for out, part in zip(form.parts(self._slots[slot], form.starts), form.parts(stored, starts), strict=True):
+                out.copy_(part, non_blocking=True)
 
     def wait_for_copies(self) -> None:
         """After this, the memory that was given to `put` may change."""
@@ -103,18 +113,24 @@ class TiledRack(Rack):
             stages.record_stream(self._bus)
             self._stages = itertools.cycle([(stage, torch.cuda.Event(), torch.cuda.Event()) for stage in stages])
 
-    def put(self, slot: int, stored: Tensor, starts: Sequence[int]) -> None:
+    def put(self, deliveries: Sequence[Delivery]) -> None:
         if self._device.type != "cuda":
-            self._tile(slot, stored, starts)
+            for delivery in deliveries:
+                self._tile(*delivery)
             return
-        (stage, filled, emptied), main = next(self._stages), torch.cuda.current_stream()
-        self._bus.wait_event(emptied)
-        with torch.cuda.stream(self._bus):
-            stage.copy_(stored, non_blocking=True)
-        filled.record(self._bus)
-        main.wait_event(filled)
-        self._tile(slot, stage, starts)
-        emptied.record(main)
+        bus, main = self._bus, torch.cuda.current_stream(self._device)
+        for slot, stored, starts in deliveries:
+            stage, filled, emptied = next(self._stages)
+            emptied.wait(bus)
+            torch.cuda.set_stream(bus)  # `torch.cuda.stream` takes longer than all the rest.
+            try:
+                stage.copy_(stored, non_blocking=True)
+            finally:
+                torch.cuda.set_stream(main)
+            filled.record(bus)
+            filled.wait(main)
+            self._tile(slot, stage, starts)
+            emptied.record(main)
 
     def wait_for_copies(self) -> None:
         if self._device.type == "cuda":
@@ -125,7 +141,6 @@ class TiledRack(Rack):
         tuned.fill_terms(asked.x, routing, len(table), self._form.mlp, shared, terms, tuple(self._form.tiled_starts))
 
     def _tile(self, slot: int, stored: Tensor, starts: Sequence[int]) -> None:
-        form, parts = self._form, self._form.parts(stored, starts)
-        for number, (at, shape) in enumerate(zip(form.tiled_starts, form.tiled_shapes, strict=True)):
-            out = self._slots[slot][at : at + math.prod(shape)].view(shape)
-            tiles.tile(form.mlp[:3][number], parts[2 * number], parts[2 * number + 1], out)
+        matrices = zip(starts[::2], starts[1::2], self._form.tiled_starts, self._form.mlp[:3], strict=True)
+        placed = [tiles.Placed(weight, scale, at, each.rows, each.columns) for weight, scale, at, each in matrices]
+        tiles.tile_together(Storage.FP4, placed, stored, stored, self._slots[slot])

@@ -8,7 +8,7 @@ step on, so a prompt that goes through every expert once pushes nothing out.
 """
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 
 import numpy as np
 import numpy.typing as npt
@@ -58,9 +58,9 @@ class Popularity:
             self.begin_step(1)
             self.used[:], self._tokens, self._gains, self._own = outer
 
-    def note(self, keys: range, uses: npt.NDArray[np.intp]) -> None:
-        """`uses` has a count for each of `keys`."""
-        self.used[keys.start : keys.stop] = uses / self._tokens
+    def note(self, uses: Mapping[int, int]) -> None:
+        for key, count in uses.items():
+            self.used[key] = count / self._tokens
 
     def claim_of(self, key: int) -> float:
         """The score of one that this step uses."""

@@ -3,12 +3,12 @@
 import itertools
 import math
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping
 from typing import NamedTuple
 
 from rorqual.offload.host import Host
 from rorqual.offload.mailbox import Mailbox
-from rorqual.offload.rack import Rack
+from rorqual.offload.rack import Delivery, Rack
 from rorqual.offload.shelf import Shelf
 
 _TRIALS, _MANY_TOKENS = 5, 8
@@ -31,17 +31,17 @@ class Rates(NamedTuple):
         """What an expert must add to the next token's expected hits to pay for being copied and not computed."""
         return min(1, max(0, self.copy / self.compute - 1)) / _HORIZON_STEPS
 
-    def share(self, tokens: Mapping[int, int], copied: Sequence[int], room: int) -> tuple[list[int], list[int]]:
+    def share(self, tokens: Mapping[int, int], copied: Collection[int]) -> tuple[list[int], list[int]]:
         """Divide experts, each with its count of `tokens`, into those to copy and those to compute.
 
         Both happen at once, so the next goes to whichever would finish it sooner: the bus takes those with the most
-        tokens and the CPU those with the fewest. `copied` are copied anyway, and at most `room` others.
+        tokens and the CPU those with the fewest. `copied` are copied anyway.
         """
         rest = sorted((key for key in tokens if key not in copied), key=tokens.__getitem__)
         copies, computed, busy = list(copied), [], 0.0
         while rest:
             done = busy + self.compute + self.each_token * (tokens[rest[0]] - 1)
-            if len(copies) - len(copied) < room and (len(copies) + 1) * self.copy < done:
+            if (len(copies) + 1) * self.copy < done:
                 copies.append(rest.pop())
             else:
                 computed.append(rest.pop(0))
@@ -65,12 +65,11 @@ def measure(shelf: Shelf, rack: Rack, host: Host, mailbox: Mailbox, experts: int
         return min(times) / experts
 
     def copy(slots: list[int]) -> None:
-        for slot in slots:
-            rack.put(-1, shelf.memory[slot], shelf.starts(slot))
+        rack.put([Delivery(-1, shelf.memory[slot], shelf.starts(slot)) for slot in slots])
         rack.wait_for_copies()
 
     def compute(slots: list[int], tokens: int = 1) -> None:
-        mailbox.pairs[0] = 0
+        mailbox.clear()
         host.start(mailbox, 1, slots, [[0] * tokens] * len(slots))
         host.wait()
 

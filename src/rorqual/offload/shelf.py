@@ -54,6 +54,8 @@ class Shelf:
         self._starts = np.tile(np.array(form.starts), (len(self.memory), 1))
         """Where each slot's parts begin in it."""
         self._bases = self.memory.data_ptr() + form.ram_bytes * np.arange(len(self.memory))[:, None]
+        self.addresses = self._bases + self._starts
+        """int64 [slots, 6]"""
         if isinstance(source, Checkpoint):
             self._extents = [[source.extent(name + part) for part in PARTS] for name in names]
             self._reader = Reader({extent.path for own in self._extents for extent in own})
@@ -76,10 +78,6 @@ class Shelf:
     def parts(self, slot: int) -> list[Tensor]:
         return self._form.parts(self.memory[slot], self.starts(slot))
 
-    def addresses(self, slots: list[int]) -> np.ndarray:
-        """int64 [slots, 6]"""
-        return self._bases[slots] + self._starts[slots]
-
     def rounds(
         self, keys: Sequence[int], score: Callable[[int], float], most: int, stop: Callable[[], bool] = lambda: False
     ) -> Generator[list[Held], None, None]:
@@ -88,8 +86,12 @@ class Shelf:
         A round's memory may be overwritten once the next is asked for. After `stop` it ends as soon as the disk is
         idle, with some keys left out. No read outlasts it.
         """
-        slot_of, wanted = self.seats.slot_of, set(keys)
-        near, far = (deque(key for key in keys if (slot_of[key] >= 0) == held) for held in (True, False))
+        slots = [self.seats.slot_of.item(key) for key in keys]
+        if 0 < len(keys) <= most and min(slots) >= 0:  # As in most layers of a decode step.
+            yield list(map(Held, keys, slots))
+            return
+        near = deque(Held(key, slot) for key, slot in zip(keys, slots, strict=True) if slot >= 0)
+        far, wanted = deque(key for key, slot in zip(keys, slots, strict=True) if slot < 0), set(keys)
         spare, reading = list(range(self.seats.open, len(self.memory))), deque[tuple[Held, Pending]]()
         try:
             while near or far or reading:
@@ -102,7 +104,7 @@ class Shelf:
                 while reading and len(ready) < most and (reading[0][1].done() or not (ready or near)):
                     ready.append(self._finish(*reading.popleft()))
                 while near and len(ready) < most:
-                    ready.append(Held(key := near.popleft(), int(slot_of[key])))
+                    ready.append(near.popleft())
                 yield ready
                 spare += [held.slot for held in ready if held.slot >= self.seats.open]
                 if stop():
@@ -118,6 +120,7 @@ class Shelf:
             self.seats.vacate(held.slot)
         extents, starts = self._extents[held.key], np.array(self._form.starts)
         self._starts[held.slot] = starts + [extent.start % ALIGNMENT for extent in extents]
+        self.addresses[held.slot] = self._bases[held.slot] + self._starts[held.slot]
         return held, self._reader.read(extents, (self._bases[held.slot] + starts).tolist())
 
     def _finish(self, held: Held, pending: Pending) -> Held:

@@ -30,12 +30,21 @@ extern "C" __global__ void post(const Asked asked, const int* position, const i6
                 terms[(token * (ACTIVE + 1) + choice) * VECTORS + at] = make_uint4(0, 0, 0, 0);
 }
 
-extern "C" __global__ void collect(const uint4* results, const int* pairs, uint4* terms) {
+// The count is negative while the CPU is still at work. Its threads need nothing from the GPU or Python to finish.
+extern "C" __global__ void collect(const uint4* results, const volatile int* pairs, uint4* terms) {
     take_turn();
-    const int count = pairs[0];
+    __shared__ int count;
+    if (threadIdx.x == 0) {
+        int seen;
+        do seen = pairs[0];
+        while (seen < 0);
+        count = seen;
+        if (seen) __threadfence_system();
+    }
+    __syncthreads();
     for (i64 row = blockIdx.x; row < count; row += gridDim.x) {
         const i64 pair = pairs[1 + row];
         for (int at = threadIdx.x; at < VECTORS; at += blockDim.x)
-            terms[(pair + pair / ACTIVE) * VECTORS + at] = results[row * VECTORS + at];
+            terms[(pair + pair / ACTIVE) * VECTORS + at] = __ldcv(results + row * VECTORS + at);
     }
 }

@@ -1,11 +1,21 @@
-// Rearranges a matrix from the checkpoint's order into tiles. A block makes one row of tiles, a warp one tile at a
-// time.
+// Rearranges matrices from the checkpoint's order into tiles. blockIdx.y is the matrix, and a warp makes one tile.
 #include "tiles.cuh"
 
-extern "C" __global__ void tile(const u8* weight, const u8* scale, u8* tiles, int rows, int columns) {
+struct Layout {
+    struct {
+        i64 weight, scale, tiles, rows, columns;  // The first three are distances from the kernel's pointers.
+    } matrices[3];
+};
+
+extern "C" __global__ void tile(const u8* weight, const u8* scale, u8* tiles, const Layout layout) {
     wait_for_inputs();  // The next kernel may not start early, since a product reads its weights without waiting.
-    const int lane = threadIdx.x % 32, top = blockIdx.x * TILE_ROWS, row = top + lane / 4 * 2;
+    const auto own = blockIdx.y == 0 ? layout.matrices[0] : blockIdx.y == 1 ? layout.matrices[1] : layout.matrices[2];
+    const int rows = own.rows, columns = own.columns, lane = threadIdx.x % 32;
     const int across = ceil_div(columns, TILE_COLUMNS), groups = ceil_div(columns, 32);
+    const int index = blockIdx.x * (blockDim.x / 32) + threadIdx.x / 32, column = index % across;
+    const int top = index / across * TILE_ROWS, row = top + lane / 4 * 2;
+    if (top >= rows) return;
+    weight += own.weight, scale += own.scale;
 
     // The bits of the two neighbours that make register i of a fragment.
     auto pair = [&](int left, int step, int i) -> u32 {
@@ -20,32 +30,30 @@ extern "C" __global__ void tile(const u8* weight, const u8* scale, u8* tiles, in
                          : scale_exponent(scale[r / 32 * groups + group], FP8_SHORTFALL);
     };
 
-    for (int column = threadIdx.x / 32; column < across; column += blockDim.x / 32) {
-        u8* out = tiles + ((i64)blockIdx.x * across + column) * TILE_BYTES;
-        u32 words[PIECES * 4];
+    u8* out = tiles + own.tiles + (i64)index * TILE_BYTES;
+    u32 words[PIECES * 4];
 #pragma unroll
-        for (int step = 0; step < TILE_STEPS; ++step) {
-            u32 pairs[4];
+    for (int step = 0; step < TILE_STEPS; ++step) {
+        u32 pairs[4];
 #pragma unroll
-            for (int i = 0; i < 4; ++i) pairs[i] = pair(column * TILE_COLUMNS, step, i);
-            if constexpr (BITS == 4) words[step] = weave_fp4(pairs);
+        for (int i = 0; i < 4; ++i) pairs[i] = pair(column * TILE_COLUMNS, step, i);
+        if constexpr (BITS == 4) words[step] = weave_fp4(pairs);
 #pragma unroll
-            for (int i = 0; i < BITS / 4; ++i) {
-                if constexpr (BITS == 8) words[2 * step + i] = pairs[2 * i] | pairs[2 * i + 1] << 16;
-                if constexpr (BITS == 16) words[4 * step + i] = pairs[i];
-            }
+        for (int i = 0; i < BITS / 4; ++i) {
+            if constexpr (BITS == 8) words[2 * step + i] = pairs[2 * i] | pairs[2 * i + 1] << 16;
+            if constexpr (BITS == 16) words[4 * step + i] = pairs[i];
         }
-#pragma unroll
-        for (int i = 0; i < PIECES; ++i)
-            ((uint4*)out)[i * 32 + lane] =
-                make_uint4(words[4 * i], words[4 * i + 1], words[4 * i + 2], words[4 * i + 3]);
-
-        const int group = column * 4 + lane % 2 * 2;
-        if (BITS == 4 && lane % 4 < 2)
-            ((u32*)(out + scales_offset(lane)))[lane % 2] = exponent(row, group) | exponent(row, group + 1) << 8 |
-                                                            exponent(row + 1, group) << 16 |
-                                                            exponent(row + 1, group + 1) << 24;
-        if (BITS == 8 && lane < 8)
-            ((u32*)(out + SCALES_AT))[lane] = exponent(top, group) << 7 | exponent(top, group + 1) << 23;
     }
+#pragma unroll
+    for (int i = 0; i < PIECES; ++i)
+        ((uint4*)out)[i * 32 + lane] =
+            make_uint4(words[4 * i], words[4 * i + 1], words[4 * i + 2], words[4 * i + 3]);
+
+    const int group = column * 4 + lane % 2 * 2;
+    if (BITS == 4 && lane % 4 < 2)
+        ((u32*)(out + scales_offset(lane)))[lane % 2] = exponent(row, group) | exponent(row, group + 1) << 8 |
+                                                        exponent(row + 1, group) << 16 |
+                                                        exponent(row + 1, group + 1) << 24;
+    if (BITS == 8 && lane < 8)
+        ((u32*)(out + SCALES_AT))[lane] = exponent(top, group) << 7 | exponent(top, group + 1) << 23;
 }

@@ -157,6 +157,9 @@ def _release(crew: int) -> None:
 
 @compiled
 def _open_phase(crew: int, job: Any, phase: int) -> None:
+    if phase == PHASES and job.signal:
+        signal = pointer(job.signal, np.int32)
+        signal[0] = ~signal[0]
     end = atomic_load(crew + OPEN)
     atomic_swap(crew + PHASE_START, end)
     atomic_swap(crew + PHASE, phase)

@@ -50,14 +50,16 @@ class HostExperts:
         weights: NDArray[np.float32],
         addresses: NDArray[np.int64],
         out: NDArray[Any],
+        signal: int = 0,
     ) -> None:
         """Begins to fill `out` [pairs, width], and returns. Until `wait` returns, none of the arrays may change.
 
         `x` is [rows, width], and like `out` is float32 or the bits of bf16 as uint16. A pair has its row of `x` in
         `tokens` and its routing weight in `weights`. `addresses` [pairs, 6] are those of the weight and the scale of
         w1, w3 and w2, which are taken on trust. Adjacent pairs of one expert read it once.
+
+        `signal` may be the address of an int32, whose bits are inverted when `out` is complete.
         """
-        # The last call's weights have pushed Python out of the caches, so every line here costs microseconds.
         if self._closed:
             raise ValueError("These experts are closed.")
         self.wait()
@@ -71,6 +73,7 @@ class HostExperts:
             raise ValueError("out must be contiguous, aligned and writable.")
         if pairs > self._capacity:
             self._reserve(pairs)
+        self._job["signal"] = signal
         x, *routing = map(np.ascontiguousarray, (x, tokens, weights, addresses))
         self._memory["call"] = arrays = x.view(_BF16), *routing, out.view(_BF16)
         if not self._crew.begin(*arrays):

@@ -34,7 +34,7 @@ MATRIX = np.dtype([(name, np.int64) for name in ("product", "columns", "records"
 """A product's code and its input: the address of every pair's records."""
 JOB = np.dtype(
     [(name, np.int64) for name in ("x", "tokens", "weights", "addresses", "out", "firsts")]
-    + [(name, np.int64) for name in ("pairs", "experts", "is_bf16", "product_rows")]
+    + [(name, np.int64) for name in ("pairs", "experts", "is_bf16", "product_rows", "signal")]
     + [("limit", np.float64), ("inward", MATRIX), ("outward", MATRIX)]
 )
 """It starts with the addresses of a call's arrays. `firsts` has each expert's first pair, and then `pairs`."""
