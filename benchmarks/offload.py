@@ -11,7 +11,8 @@ disk  Writes a checkpoint of six layers with all 384 experts (47 GB), and runs i
 
 Decoding follows a trace that picks each expert from the GPU with the given chance. The bound is the step of a resident
 model, plus the misses at the better of the bus's and the CPU's rates, plus the reads at the disk's. The same run
-measures all four. Prompts are random ids, routed by the random weights. Each result is a line of JSON.
+measures all four. Prompts are random ids, routed by the random weights. Each result is a line of JSON, and
+the first is what `rorqual plan` expects.
 """
 
 import argparse
@@ -30,8 +31,12 @@ from disk import plain_large
 from offload_traces import Traces, decode_seconds
 
 from rorqual import Engine
+from rorqual.engine.plan import Limits
 from rorqual.offload import rates
 from rorqual.offload.files import ShardFiles
+from rorqual.planning.machine import find_machine, open_config, place
+from rorqual.planning.report import make_report
+from rorqual.quantities import byte_size
 from rorqual.weights.source import open_source
 from rorqual.weights.synthetic import SyntheticSource
 from rorqual.weights.synthetic_spec import parse_spec
@@ -54,7 +59,8 @@ def ids(engine: Engine, count: int) -> list[int]:
 def in_ram(options: argparse.Namespace) -> Iterator[dict]:
     with start(options, options.resident, max_model_len=4096, max_num_seqs=1) as engine:
         resident = decode_seconds(engine, options.steps)
-    with offloaded(options, options.model or "synthetic:released,distinct=128") as (engine, traces):
+    yield planned(options, model := options.model or "synthetic:released,distinct=128")
+    with offloaded(options, model) as (engine, traces):
         yield from decoding(options, engine, traces, resident)
         yield from prompts(options, engine)
         yield memory(engine)
@@ -70,6 +76,7 @@ def on_disk(options: argparse.Namespace) -> Iterator[dict]:
     with start(options, model, max_model_len=4096, max_num_seqs=1, max_num_batched_tokens=4) as engine:
         again = engine.generate(prompt, max_tokens=1, prompt_logprobs=True).prompt_logprobs[1:]
     options.gpu_memory, options.ram = options.gpu_memory or "24GiB", options.ram or "18GiB"
+    yield planned(options, model)
     with offloaded(options, model) as (engine, traces):
         got = engine.generate(prompt, max_tokens=1, prompt_logprobs=True).prompt_logprobs[1:]
         errors = (np.median(np.abs(np.subtract(each, expected))) for each in (got, again))
@@ -95,6 +102,15 @@ def write_six_layers(directory: Path, experts: int = 384) -> Path:
         )
         write_checkpoint(SyntheticSource(config, tokenizer_path=bundled.tokenizer_path), directory)
     return directory
+
+
+def planned(options: argparse.Namespace, model: object) -> dict:
+    """What `rorqual plan` says, with its memory in GiB."""
+    source, sizes = open_config(str(model)), (byte_size("a budget", each) for each in (options.gpu_memory, options.ram))
+    machine = find_machine(source, Limits(None, None, None, *sizes), options.device, "fast", None, None)
+    report = make_report(machine, place(source, machine, speculate=False))
+    memory = {tier: sum(getattr(each, tier) for each in report.memory.values()) / 2**30 for tier in ("gpu", "ram")}
+    return {"plan": memory | {"experts": report.experts} | (dataclasses.asdict(report)["estimate"] or {})}
 
 
 @contextlib.contextmanager

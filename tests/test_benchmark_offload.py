@@ -9,6 +9,7 @@ import pytest
 from engines import CHECKPOINT
 from rorqual.api import engine
 from rorqual.offload.placement import ExpertPlaces
+from rorqual.planning import machine
 
 
 @pytest.fixture
@@ -23,6 +24,7 @@ def run(monkeypatch):
         return dataclasses.replace(loader, experts=places if limits.ram_bytes else None), plan
 
     monkeypatch.setattr(engine, "choose_plan", choose_plan)
+    monkeypatch.setattr(machine, "choose_plan", choose_plan)
     monkeypatch.syspath_prepend(Path(__file__).parents[1] / "benchmarks")
     benchmark = importlib.import_module("offload")
     monkeypatch.setattr(benchmark, "plain_large", lambda *_: 1e9)
@@ -31,11 +33,12 @@ def run(monkeypatch):
 
 
 def test_decoding_hits_as_traced_and_the_short_turn_is_cached(run):
-    _, traced, cold, beside, turn, _ = run("ram", "--ram", "1000")
+    _, _, traced, cold, beside, turn, _ = run("ram", "--ram", "1000")
     assert traced["hit_rate"] == pytest.approx(0.8, abs=0.1) and traced["in_a_step"]["read"] == 0
     assert (cold["cached"], beside["cached"], turn["cached"]) == (0, 40, 80)
 
 
 def test_three_tiers_give_the_resident_logprobs(run):
-    errors, _, _, traced, _ = run("disk", "--ram", "50")
+    plan, errors, _, _, traced, _ = run("disk", "--ram", "50")
+    assert plan["plan"]["experts"]["disk"] > 0
     assert errors["median_logprob_error"] < 0.05 and traced["in_a_step"]["missed"] > traced["in_a_step"]["read"] > 0
