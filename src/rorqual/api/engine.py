@@ -64,6 +64,7 @@ class Engine:
         device: str | torch.device | None = None,
         numerics: str = "fast",
         prefill: str = "replay",
+        deterministic: bool = False,
         tokenizer: str | os.PathLike[str] | None = None,
         max_model_len: int | None = None,
         gpu_memory: int | str | None = None,
@@ -82,8 +83,9 @@ class Engine:
     ) -> None:
         if prefill not in ("replay", "full"):
             raise RequestError(f"prefill must be 'replay' or 'full', not {prefill!r:.80}.")
-        if not isinstance(exact_resume, bool):
-            raise RequestError(f"exact_resume must be True or False, not {exact_resume!r:.80}.")
+        for name, switch in ("exact_resume", exact_resume), ("deterministic", deterministic):
+            if not isinstance(switch, bool):
+                raise RequestError(f"{name} must be True or False, not {switch!r:.80}.")
         if not isinstance(speculate, bool | None):
             raise RequestError(f"speculate must be True, False or None, not {speculate!r:.80}.")
         limits = Limits(
@@ -95,6 +97,11 @@ class Engine:
         )
         ram_bytes, disk_bytes = byte_size("cache_ram", cache_ram), byte_size("cache_disk", cache_disk)
         size = whole_number("tensor_parallel_size", tensor_parallel_size, 1)
+        if deterministic:
+            if size not in (None, 1):  # A collective adds in an order that follows its size.
+                raise RequestError(f"deterministic needs a tensor_parallel_size of 1, not {size}. Drop one of them.")
+            # What either replay gives depends on where the cache lets a prompt start.
+            size, prefill, exact_resume = 1, "full", True
         if size is not None and size > 1:
             serving.follow_torchrun(device, size)
         chosen = choose_device(device)
@@ -104,7 +111,8 @@ class Engine:
             contextlib.ExitStack() as on_rank,
             contextlib.ExitStack() as on_failure,
         ):
-            loader = self._loader(source, chosen, choose_numerics(numerics, source.config, chosen))
+            arithmetic = choose_numerics(numerics, source.config, chosen)
+            loader = self._loader(source, chosen, arithmetic.deterministic() if deterministic else arithmetic)
             size, team = size or serving.default_size(loader, serving.free_gpus(device), limits.gpu_bytes), None
             if size > 1:
                 check_size(source.config, size)
@@ -114,6 +122,11 @@ class Engine:
                 on_rank.enter_context(_on(chosen := team.ranks.device))
                 loader = dataclasses.replace(loader, device=chosen)
             loader, plan = (choose_plan if team is None else team.plan)(loader, limits, speculate)
+            if deterministic and loader.experts is not None and not arithmetic.ops.tuned:
+                raise RequestError(
+                    f"deterministic needs a GPU's fast numerics when experts are offloaded, as those of {source.name} "
+                    "would be. Give it more memory, or leave the option out."
+                )
             path = source.tokenizer_path
             words = None if path is None else Tokenizer(path, source.config.vocab_size)
             defaults, layout = Sampling() if _measuring else read_defaults(source), plan.layout

@@ -20,12 +20,17 @@ from rorqual.weights.source import Source, open_source
 
 
 def origin_of(
-    model: str | os.PathLike[str] | None, *, device: str | torch.device | None = None, numerics: str = "fast"
+    model: str | os.PathLike[str] | None,
+    *,
+    device: str | torch.device | None = None,
+    numerics: str = "fast",
+    deterministic: bool = False,
 ) -> Origin:
-    """That of `Engine(model, device=device, numerics=numerics)`. It reads the weights, unless it remembers them."""
+    """That of an `Engine` with these options. It reads the weights, unless it remembers them."""
     with contextlib.closing(open_source(model)) as source:
         source.open()
         chosen = choose_numerics(numerics, source.config, choose_device(device))
+        chosen = chosen.deterministic() if deterministic else chosen
         return _origin(source, chosen, Layout(source.config, 0, 0, 0, 0)).result()
 
 
@@ -75,7 +80,8 @@ class Stores:
 def _name(numerics: Numerics) -> str:
     """Every stored key depends on it, so it must not follow a change of wording or of a class's name."""
     kernels = "hopper" if numerics.ops.tuned else "cpu" if isinstance(numerics.ops, CpuKernels) else "plain"
-    return f"{kernels}-{str(numerics.dtype).removeprefix('torch.')}" + "-quantised" * numerics.quantises_inputs
+    variant = "-quantised" * numerics.quantises_inputs + "-deterministic" * numerics.ops.invariant
+    return f"{kernels}-{str(numerics.dtype).removeprefix('torch.')}{variant}"
 
 
 def _origin(

@@ -146,6 +146,7 @@ def import_conversation(
     model: Annotated[str | None, flag("M", "The model that will resume it. Default: the small bundled model.")] = None,
     device: Annotated[str | None, flag("NAME", "cpu, cuda or cuda:N. Default: a GPU if there is one.")] = None,
     numerics: Annotated[str, flag("MODE", "fast (the default), or exact for fp32.")] = "fast",
+    deterministic: Annotated[bool, typer.Option("--deterministic", help="It is for an engine with this flag.")] = False,
     as_json: Json = False,
 ) -> None:
     """Add an exported conversation, if it is whole and this model made it."""
@@ -156,7 +157,7 @@ def import_conversation(
 
     from rorqual.api.origin import origin_of
 
-    exported.require(origin_of(model, device=device, numerics=numerics))
+    exported.require(origin_of(model, device=device, numerics=numerics, deterministic=deterministic))
     with CacheDirectory(directory) as cache, cache.insisting():
         exported.add_to(cache)
     if as_json:

@@ -40,6 +40,9 @@ class EngineFlags:
     prefill: Annotated[
         str, flag("MODE", "replay (the default) runs the decoder on the prompt's last window; full is exact.")
     ] = "replay"
+    deterministic: Annotated[
+        bool, typer.Option("--deterministic", help="Give a seeded request the same bits whatever else runs. Slower.")
+    ] = False
     max_model_len: Annotated[int | None, flag("N", "The most tokens in a prompt and its answer together.")] = None
     max_num_seqs: Annotated[int | None, flag("N", "The most sequences in a step.")] = None
     max_num_batched_tokens: Annotated[int | None, flag("N", "The most tokens in a step.")] = None

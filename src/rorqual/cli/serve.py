@@ -64,6 +64,8 @@ def serve(
         raise RequestError("--no-api-key is given, but so is a key, as --api-key or RORQUAL_API_KEY. Drop one.")
     if no_cache_dir and options.cache_dir is not None:
         raise RequestError("--no-cache-dir and --cache-dir are both given. Drop one.")
+    if options.deterministic and (prefill_workers or image_workers):
+        raise RequestError("--deterministic can't be used with --prefill-workers or --image-workers. Drop one.")
 
     from rorqual.kernels.cuda.compile import cache_directory
     from rorqual.server.lifetime import listen, serve_until_signalled

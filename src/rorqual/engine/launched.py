@@ -23,7 +23,10 @@ class Alternatives(NamedTuple):
     logprobs: Tensor
 
     @classmethod
-    def of(cls, logprobs: Tensor, count: int) -> "Alternatives":
+    def of(cls, logprobs: Tensor, count: int, *, invariant: bool) -> "Alternatives":
+        if invariant:  # How `topk` settles a tie depends on the count, which is the largest in the batch.
+            ids = torch.stack([row.argsort(descending=True, stable=True)[:count].clone() for row in logprobs])
+            return cls(download(ids), download(logprobs.gather(1, ids)))
         best = logprobs.topk(count)
         return cls(download(best.indices), download(best.values))
 

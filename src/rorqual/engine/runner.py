@@ -88,7 +88,7 @@ class Runner:
                 self.budget.give_up(size)
             raise
         if logits is not None and (most := max(sequence.request.top_logprobs for sequence in launched.sampling)):
-            launched.alternatives = Alternatives.of(logits.log_softmax(-1), most)
+            launched.alternatives = self._alternatives(self._log_softmax(logits), most)
         if self.device.type == "cuda":
             launched.event = torch.cuda.Event()
             launched.event.record()
@@ -277,10 +277,21 @@ class Runner:
         """The log-probability that each row of `hidden` gives its target, a tile at a time."""
         tile, count = max(1, TILE_LOGITS // self.model.config.vocab_size), sequence.request.top_logprobs
         for rows, ids in zip(hidden.split(tile), targets.long()[:, None].split(tile), strict=True):
-            logprobs = self.model.logits(rows).log_softmax(-1)
-            alternatives = Alternatives.of(logprobs, count) if count else None
+            logprobs = self._log_softmax(self.model.logits(rows))
+            alternatives = self._alternatives(logprobs, count) if count else None
             yield Scored(sequence, download(logprobs.gather(1, ids)[:, 0]), alternatives)
             del logprobs  # Or two tiles would be held while the next is made.
+
+    def _log_softmax(self, logits: Tensor) -> Tensor:
+        if not self.model.ops.invariant:
+            return logits.log_softmax(-1)
+        logprobs = torch.empty_like(logits)
+        for row, out in zip(logits, logprobs, strict=True):  # PyTorch's order of summation follows a row's alignment.
+            out.copy_(row.clone().log_softmax(-1))
+        return logprobs
+
+    def _alternatives(self, logprobs: Tensor, count: int) -> Alternatives:
+        return Alternatives.of(logprobs, count, invariant=self.model.ops.invariant)
 
 
 def _without_frames(error: Exception) -> Exception:

@@ -36,7 +36,7 @@ class _TunedOnFloats(TunedKernels):
     """The tuned kernels read and write only packed entries."""
 
     store = staticmethod(Kernels.store)
-    attend = staticmethod(Kernels.attend)
+    attend = staticmethod(Kernels.attend)  # type: ignore[assignment]  # It lacks only `invariant`.
 
 
 class _State(NamedTuple):

@@ -23,6 +23,8 @@ class Kernels:
 
     tuned = False
     """Whether the operations never wait for the device, so that a CUDA graph can hold them."""
+    invariant = False
+    """Whether a token's results have the same bits in every step, whatever its size and its other tokens."""
 
     linear = staticmethod(linear)
     grouped_linear = staticmethod(grouped_linear)

@@ -2,16 +2,17 @@
 
 import functools
 import logging
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
 from rorqual.config import Config
 from rorqual.errors import RequestError
+from rorqual.kernels.by_token import by_token
 from rorqual.kernels.cpu.table import CpuKernels
 from rorqual.kernels.cuda import Target, target
 from rorqual.kernels.cuda.self_check import find_fault
-from rorqual.kernels.cuda.table import TunedKernels, why_not_tuned
+from rorqual.kernels.cuda.table import InvariantKernels, TunedKernels, why_not_tuned
 from rorqual.kernels.table import Kernels
 
 log = logging.getLogger(__name__)
@@ -36,7 +37,12 @@ class Numerics:
             kind = "tuned Hopper" if self.ops.target.hopper else f"portable {self.ops.target.architecture}"
         else:
             kind = "NumPy and PyTorch" if isinstance(self.ops, CpuKernels) else "PyTorch"
-        return f"{kind} kernels in {str(self.dtype).removeprefix('torch.')}"
+        return f"{'batch-invariant ' * self.ops.invariant}{kind} kernels in {str(self.dtype).removeprefix('torch.')}"
+
+    def deterministic(self) -> "Numerics":
+        """The same arithmetic, on kernels that give a token the same bits in every step."""
+        ops = self.ops
+        return replace(self, ops=InvariantKernels(ops.target) if isinstance(ops, TunedKernels) else by_token(ops))
 
 
 EXACT = Numerics(torch.float32, Kernels())

@@ -22,13 +22,15 @@ class _Arguments(ctypes.Structure):
     )
 
 
-def attend(queries: Tensor, turns: Tensor, sink: Tensor, window: Entries, main: Entries | None) -> Tensor:
+def attend(
+    queries: Tensor, turns: Tensor, sink: Tensor, window: Entries, main: Entries | None, *, invariant: bool = False
+) -> Tensor:
     tokens, heads, width = queries.shape
     counts = window.rows.shape[1], 0 if main is None else main.rows.shape[1]
     hopper = target(queries.device).hopper
     file, tile_heads, tile_entries, resident = ("attention", 64, 64, 1) if hopper else ("portable_attention", 16, 32, 2)
     room, jobs = resident * multiprocessors(queries.device), tokens * -(-heads // tile_heads)
-    splits = choose_splits(sum(-(-count // tile_entries) for count in counts), room // jobs)
+    splits = 1 if invariant else choose_splits(sum(-(-count // tile_entries) for count in counts), room // jobs)
     out = torch.empty_like(queries)
     parts = out if splits == 1 else queries.new_empty(tokens, splits, heads, width)
     logs = sink if splits == 1 else sink.new_empty(tokens, splits, heads)

@@ -7,10 +7,13 @@ from rorqual.kernels.cuda.product import Routing, batch_size, few_tokens, multip
 from rorqual.kernels.experts import SwiGLU
 
 
-def experts(x: Tensor, chosen: Tensor, weights: Tensor, routed: SwiGLU, shared: SwiGLU) -> Tensor:
+def experts(
+    x: Tensor, chosen: Tensor, weights: Tensor, routed: SwiGLU, shared: SwiGLU, *, invariant: bool = False
+) -> Tensor:
     assert routed.gate.count
     terms = (x.new_zeros if routed.partial else x.new_empty)(len(x), chosen.shape[1] + 1, x.shape[1])
-    fill_terms(x, Routing(chosen, weights, partial=routed.partial), routed.gate.count, routed, shared, terms)
+    routing = Routing(chosen, weights, partial=routed.partial)
+    fill_terms(x, routing, routed.gate.count, routed, shared, terms, invariant=invariant)
     return terms
 
 
@@ -22,6 +25,8 @@ def fill_terms(
     shared: SwiGLU | None,
     terms: Tensor,
     offsets: tuple[int, ...] = (),
+    *,
+    invariant: bool = False,
 ) -> None:
     """Write the terms of those of `count` experts that are present. `offsets` are `multiply`'s, for all three."""
     assert routing.chosen.is_contiguous() and routing.weights.is_contiguous()
@@ -29,13 +34,13 @@ def fill_terms(
     shared_hidden = x.new_empty(len(x), 0 if shared is None else shared.gate.rows)
     hidden = x.new_empty(routing.chosen.numel(), routed.gate.rows)
     routing = routing._replace(alongside=shared is not None)
-    if len(x) > few_tokens(x.shape[1], x.device):
+    if invariant or len(x) > few_tokens(x.shape[1], x.device):
         routing = _sort_pairs(routing, count, routed)
     if shared is not None:
-        multiply(x, (shared.gate, shared.up), shared_hidden, limit=shared.limit)
+        multiply(x, (shared.gate, shared.up), shared_hidden, limit=shared.limit, invariant=invariant)
     multiply(x, (routed.gate, routed.up), hidden, limit=routed.limit, routing=routing, offsets=offsets[:2])
     if shared is not None:
-        multiply(shared_hidden, (shared.down,), terms[:, -1])
+        multiply(shared_hidden, (shared.down,), terms[:, -1], invariant=invariant)
     multiply(hidden, (routed.down,), terms.flatten(0, 1), routing=routing, offsets=offsets[2:])
 
 

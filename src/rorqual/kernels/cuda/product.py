@@ -75,10 +75,14 @@ def multiply(
     limit: float | None = None,
     routing: Routing | None = None,
     offsets: tuple[int, ...] = (),
+    invariant: bool = False,
 ) -> None:
     """Fill `out`, whose rows are padded to whole tiles. Given a `limit`, the two matrices are a SwiGLU's gate and up.
 
     If `routing` has places, the matrices give only shapes, and their tiles lie at `offsets` from an expert's place.
+
+    If `invariant`, each sum is one chain along its row, in a `gemm` without splits. The size of a job can't change it.
+    Sorted pairs are always summed in that way.
     """
     first, gated = matrices[0], limit is not None
     assert (
@@ -95,16 +99,16 @@ def multiply(
     pointers = starts[0], starts[-1], *map(_address, (x, out, routing and routing.weights))
     places = _address(routing and routing.places)
     product = _Product(*pointers, x.stride(0), out.stride(0), len(x), limit or math.inf, places)
-    if routing is None and len(x) <= few_tokens(first.columns, x.device):
+    if routing is None and not invariant and len(x) <= few_tokens(first.columns, x.device):
         _gemv(shape, product, 1, len(x), x)
     elif routing is None:
         batch = batch_size(len(x), first, gated, x.device)
-        _gemm(shape, product, _Plan(), batch, -(-len(x) // batch), x)
+        _gemm(shape, product, _Plan(), batch, -(-len(x) // batch), x, invariant)
     elif routing.batches is None:
         _gemv(shape, product, routing.chosen.numel(), 1, routing.chosen)
     else:
         plan = _Plan(_address(routing.pairs), _address(routing.batches))
-        _gemm(shape, product, plan, routing.batch, len(routing.batches) - 1, x)
+        _gemm(shape, product, plan, routing.batch, len(routing.batches) - 1, x, invariant)
 
 
 def few_tokens(columns: int, device: torch.device) -> int:
@@ -152,9 +156,11 @@ def gemv_tuning(shape: Shape, processors: int, card: Target) -> dict[str, int]:
     return {"K_WARPS": k_warps, "ROW_WARPS": max(1, 4 // k_warps), "DEPTH": depth}
 
 
-def _gemm(shape: Shape, product: _Product, plan: _Plan, batch: int, batches: int, x: Tensor) -> None:
+def _gemm(shape: Shape, product: _Product, plan: _Plan, batch: int, batches: int, x: Tensor, invariant: bool) -> None:
     processors, card = multiprocessors(x.device), target(x.device)
     tuning = gemm_tuning(shape, batch, batches, processors, card)
+    if invariant:
+        tuning = tuning | {"SPLITS": 1}
     jobs = batches * _row_blocks(shape, tuning["TILES"]) * tuning["SPLITS"]
     partials = x.new_empty(jobs * 128 * tuning["TILES"] * batch if tuning["SPLITS"] > 1 else 0, dtype=torch.float32)
     shared = tuning["STAGES"] * _stage_bytes(shape.BITS, batch, tuning["TILES"])

@@ -1,5 +1,7 @@
 """The set of tuned operations, and the devices and shapes that it covers."""
 
+from functools import partial
+
 import torch
 
 from rorqual.config import Config
@@ -55,6 +57,17 @@ class TunedKernels(Kernels):
     def __init__(self, target: Target = HOPPER) -> None:
         self.target = target
         """It names the numerics. Each launch finds its own, from its tensors' device."""
+
+
+class InvariantKernels(TunedKernels):
+    """Only products and attention cut their sums by the size of the step. Here they take a long prompt's way always."""
+
+    invariant = True
+
+    linear = staticmethod(partial(linear, invariant=True))
+    grouped_linear = staticmethod(partial(grouped_linear, invariant=True))
+    attend = staticmethod(partial(attend, invariant=True))
+    experts = staticmethod(partial(experts, invariant=True))
 
 
 def why_not_tuned(config: Config, device: torch.device) -> str | None:
