@@ -108,6 +108,7 @@ class Offload:
         self.seats = Seats(keys, slots or 0, lambda: popularity.scores)
         kind = TiledRack if numerics.ops.tuned else Rack
         self._rack = kind(form, slots or 0, places.lendable_slots, 0 if slots is None else WAVE, device)
+        self._rack.invariant = numerics.ops.invariant
         self.seats.open = self._rack.open
         worth_in_ram = functools.partial(_worth_in_ram, popularity, self.seats, self._rack.kept)
         self.shelf = Shelf(source, self._names, form, places.shelf_slots, device, worth_in_ram)
@@ -219,7 +220,7 @@ class Offload:
         """Queue or compute the terms of the `missing`, and strike them off, until an interlude is due."""
         start, (tokens, active) = time.perf_counter(), request.asked.chosen.shape
         rates, score, pairs = self.rates, self._popularity.claim_of, defaultdict(list)
-        if tokens <= request.mailbox.host_tokens:
+        if tokens <= request.mailbox.host_tokens and not self._rack.invariant:  # The CPU rounds in another way.
             for pair, expert in enumerate(request.mailbox.chosen[: tokens * active].tolist()):
                 if expert >= 0:
                     pairs[request.stack.keys.start + expert].append(pair)

@@ -31,6 +31,8 @@ class Rack:
     """For the twins, which read experts as the checkpoint stores them. The spare slots have negative numbers."""
 
     tuned = False
+    invariant = False
+    """As the kernels are. Only tuned ones can be."""
 
     def __init__(self, form: Form, slots: int, lendable: int, spare: int, device: torch.device) -> None:
         self._form, self._device, self.spare = form, device, spare
@@ -122,7 +124,8 @@ class TiledRack(Rack):
 
     def fill_terms(self, asked: Asked, table: Tensor, shared: SwiGLU | None, terms: Tensor) -> None:
         routing = Routing(asked.chosen, asked.weights, partial=True, places=table)
-        tuned.fill_terms(asked.x, routing, len(table), self._form.mlp, shared, terms, tuple(self._form.tiled_starts))
+        mlp, starts = self._form.mlp, tuple(self._form.tiled_starts)
+        tuned.fill_terms(asked.x, routing, len(table), mlp, shared, terms, starts, invariant=self.invariant)
 
     def _tile(self, slot: int, stored: Tensor, starts: Sequence[int]) -> None:
         form, parts = self._form, self._form.parts(stored, starts)
