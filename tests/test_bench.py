@@ -8,11 +8,17 @@ import numpy as np
 import pytest
 
 from commands import rorqual
-from rorqual import Engine, RequestError
-from rorqual.bench.cases import Cases, DecodeCase
+from rorqual import Engine, RequestError, RorqualError
+from rorqual.bench.cases import PARTS, Cases, DecodeCase
+from rorqual.bench.launches import count_reuse_kernels
+from rorqual.bench.start import time_starts
 from rorqual.bench.timing import count_experts, time_decode
+from rorqual.config import Role
+from rorqual.kernels.cuda import launches
+from rorqual.weights.numerics import TUNED
 from rorqual.weights.synthetic_spec import parse_spec, released_config
 from rorqual.weights.work import Work
+from stepping import load
 
 CHECKPOINT = Path(__file__).parent / "golden" / "checkpoint"
 H100_BYTES, H100_FLOPS = 3.2e12, 711e12
@@ -68,9 +74,56 @@ def test_defaults_shrink_to_the_engine_but_requests_do_not(engine):
         Cases(prompt_tokens=(128,)).prefill(engine.info)
 
 
+def test_every_part_runs_unless_some_are_chosen(engine):
+    def parts(**given):
+        return [part for part in PARTS if Cases(**given).runs(part)]
+
+    assert parts() == parts(steps=3) == list(PARTS) and parts(parts=("start", "long")) == ["long", "start"]
+    assert parts(batches=(1,), long_tokens=99, parts=("kernels",)) == ["decode", "long", "kernels"]
+    gpu = dataclasses.replace(engine.info, device="cuda:0", max_model_len=2**20)
+    for info in gpu, engine.info:
+        case = Cases().long(info)
+        assert case.batch == 1 and case.context_tokens + case.answer_tokens(info) == info.max_model_len
+    for given, cause in ({"long_tokens": 129}, "128"), ({"long_tokens": 9}, "--steps"), ({"parts": ("all",)}, "--part"):
+        with pytest.raises(RequestError, match=cause):
+            Cases(**given).long(engine.info)
+
+
+@pytest.mark.slow
+def test_a_reuse_layers_kernels_are_counted_with_pytorchs(tuned_device):
+    model, own = load(CHECKPOINT, TUNED, tuned_device), []
+    config = model.config
+    reusing = [at for at in range(config.num_hidden_layers) if config.role(at) is Role.REUSE]
+    last = model.layers[reusing[-1]]
+    last.register_forward_pre_hook(lambda *_: own.append(launches.total()))
+    last.register_forward_hook(lambda *_: own.append(launches.total()))
+    for at in reusing:  # Two of PyTorch's, and a view.
+        model.layers[at].attn.register_forward_hook(lambda _, __, out: (out + 0).clone().view(out.shape))
+    counted = count_reuse_kernels(model)
+    # The streams are read before the layer is called, in two kernels.
+    assert counted == own[1] - own[0] + 2 + 2
+
+
+def test_by_default_the_whole_table_comes_out():
+    limits = ["--max-model-len", 24, "--max-num-seqs", 2, "--steps", 2, "--repeats", 1, "--deterministic"]
+    status, out, _ = rorqual("bench", "--model", CHECKPOINT, "--device", "cpu", *limits, "--json")
+    report = json.loads(out)
+    assert status == 0 and report["deterministic"] and report["prefill_mode"] == "full"
+    assert [case["context_tokens"] for case in report["decode"]] == [6, 17]
+    assert [case["prompt_tokens"] for case in report["prefill"]] == [23, 17]
+    assert report["reuse_layer_kernels"] is None and any("Kernels are counted only" in note for note in report["notes"])
+    assert min(report["cold_start_seconds"], report["warm_start_seconds"]) > report["decode"][0]["step_seconds"]
+
+
+@pytest.mark.slow
+def test_a_start_that_fails_says_why():
+    with pytest.raises(RorqualError, match=r"no first token.*prefill must be"):
+        time_starts({"prefill": "none"}, 4)
+
+
 def test_a_batch_whose_prompts_take_many_steps_still_decodes_together(engine):
     case = DecodeCase(batch=6, context_tokens=21, steps=3)
-    seconds, answers = time_decode(engine, case, np.random.default_rng(0))
+    seconds, answers, _ = time_decode(engine, case, np.random.default_rng(0))
     assert seconds > 0 and answers.shape == (6, case.answer_tokens(engine.info))
 
 

@@ -60,7 +60,7 @@ def among(engine, prompt, others, salt, **options):
     return output
 
 
-@pytest.mark.parametrize("numerics", [CPU, EXACT], ids=["fast", "exact"])
+@pytest.mark.parametrize("numerics", [CPU, pytest.param(EXACT, marks=pytest.mark.slow)], ids=["fast", "exact"])
 def test_on_a_cpu_logits_do_not_depend_on_chunks_or_neighbours(numerics):
     source, ids = SyntheticSource(odd_config(), 0), random_ids(20, 0)
     model, usual = load(source, numerics.deterministic()), load(source, numerics)

@@ -8,6 +8,7 @@ from rorqual.cache.paged import Layout
 from rorqual.errors import RequestError
 from rorqual.quantities import whole_number
 
+PARTS = "decode", "prefill", "long", "kernels", "start"
 SETTLING_STEPS = 2
 """Whole-batch steps that go untimed at each end of a run, where the host's other work can delay a time stamp."""
 
@@ -17,10 +18,11 @@ class _Defaults(NamedTuple):
     prompt_tokens: tuple[int, ...]
     context_tokens: int
     steps: int
+    long_tokens: int
 
 
-_GPU = _Defaults((1, 16, 64), (8192, 65536), 1024, 64)
-_CPU = _Defaults((1, 8), (512,), 64, 16)
+_GPU = _Defaults((1, 16, 64), (8192, 65536), 1024, 64, 1 << 20)
+_CPU = _Defaults((1, 8), (512,), 64, 16, 4096)
 
 
 class DecodeCase(NamedTuple):
@@ -47,13 +49,15 @@ class DecodeCase(NamedTuple):
 
 @dataclass(frozen=True)
 class Cases:
-    """With neither `batches` nor `prompt_tokens`, both have their defaults."""
+    """Giving `batches`, `prompt_tokens` or `long_tokens` chooses their part. If none is chosen, all run."""
 
     batches: tuple[int, ...] = ()
     prompt_tokens: tuple[int, ...] = ()
     context_tokens: int | None = None
     steps: int | None = None
     repeats: int = 2
+    long_tokens: int | None = None
+    parts: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
         for flag, values in (
@@ -62,18 +66,30 @@ class Cases:
             ("--context", [self.context_tokens]),
             ("--steps", [self.steps]),
             ("--repeats", [self.repeats]),
+            ("--long-context", [self.long_tokens]),
         ):
             for value in values:
                 whole_number(flag, value, 1)
+        for part in self.parts:
+            if part not in PARTS:
+                raise RequestError(f"--part must be one of {', '.join(PARTS)}, not {part!r:.80}.")
+
+    def runs(self, part: str) -> bool:
+        sizes = {"decode": self.batches, "prefill": self.prompt_tokens, "long": self.long_tokens}
+        chosen = {*self.parts, *(name for name, given in sizes.items() if given)}
+        if chosen == {"prefill"} and (self.context_tokens or self.steps):
+            chosen.add("decode")
+        return part in (chosen or PARTS)
+
+    def context(self, info: EngineInfo) -> int:
+        return self.context_tokens or min(_defaults(info).context_tokens, max(1, info.max_model_len // 4))
 
     def decode(self, info: EngineInfo) -> list[DecodeCase]:
-        defaults, quarter = _defaults(info), max(1, info.max_model_len // 4)
-        context = self.context_tokens or min(defaults.context_tokens, quarter)
-        steps = self.steps or min(defaults.steps, quarter)
+        if not self.runs("decode"):
+            return []
+        defaults, context, steps = _defaults(info), self.context(info), self._steps(info)
         if self.batches:
             cases = [DecodeCase(batch, context, steps) for batch in self.batches]
-        elif self.prompt_tokens and not (self.context_tokens or self.steps):
-            return []
         else:
             first, *others = (DecodeCase(batch, context, steps) for batch in defaults.batches)
             cases = [first, *(case for case in others if case.obstacle(info) is None)]
@@ -86,9 +102,24 @@ class Cases:
         longest = info.max_model_len - 1
         if (most := max(self.prompt_tokens, default=0)) > longest:
             raise RequestError(f"--prompt-tokens is {most:,}, but the longest prompt that fits is {longest:,}.")
-        if self.prompt_tokens or self.batches:
+        if self.prompt_tokens or not self.runs("prefill"):
             return list(self.prompt_tokens)
         return sorted({min(tokens, longest) for tokens in _defaults(info).prompt_tokens})
+
+    def long(self, info: EngineInfo) -> DecodeCase | None:
+        """One sequence whose prompt and answer together fill the long context."""
+        if not self.runs("long"):
+            return None
+        tokens = self.long_tokens or min(_defaults(info).long_tokens, info.max_model_len)
+        answer = (case := DecodeCase(1, 0, self._steps(info))).answer_tokens(info)
+        if tokens > info.max_model_len:
+            raise RequestError(f"--long-context is {tokens:,}, but the limit is {info.max_model_len:,}.")
+        if tokens <= answer:
+            raise RequestError(f"A long context of {tokens:,} tokens has no room for a prompt. Lower --steps.")
+        return case._replace(context_tokens=tokens - answer)
+
+    def _steps(self, info: EngineInfo) -> int:
+        return self.steps or min(_defaults(info).steps, max(1, info.max_model_len // 4))
 
 
 def _defaults(info: EngineInfo) -> _Defaults:

@@ -1,5 +1,7 @@
 """Times requests to an ordinary `Engine`. Every run has new random prompts, so that no cache can help it."""
 
+from typing import NamedTuple
+
 import numpy as np
 import numpy.typing as npt
 import torch
@@ -16,14 +18,22 @@ MAX_ROUTED_TOKENS = 1024
 """Over the whole batch, because a forward pass keeps the logits of every token."""
 
 
+class Decoded(NamedTuple):
+    seconds: float
+    """The wall time of the steps in which the whole batch decodes."""
+    answers: npt.NDArray[np.int64]
+    """[batch, tokens]"""
+    first_token_seconds: float
+    """Of the first sequence."""
+
+
 def time_prefill(engine: Engine, prompt_tokens: int, random: np.random.Generator) -> float:
     """Seconds to the first token."""
     prompt = random.integers(engine.info.config.vocab_size, size=prompt_tokens)
     return engine.generate(prompt, max_tokens=1, temperature=0).first_token_seconds
 
 
-def time_decode(engine: Engine, case: DecodeCase, random: np.random.Generator) -> tuple[float, npt.NDArray[np.int64]]:
-    """The wall time of `case.steps` steps in which the whole batch decodes, and the answers [batch, tokens]."""
+def time_decode(engine: Engine, case: DecodeCase, random: np.random.Generator) -> Decoded:
     prompts = random.integers(engine.info.config.vocab_size, size=(case.batch, case.context_tokens))
     reports: list[StepReport] = []
     engine._observe_steps(reports.append)
@@ -36,7 +46,8 @@ def time_decode(engine: Engine, case: DecodeCase, random: np.random.Generator) -
     first = next(index for index, report in enumerate(reports) if report.decode_rows == case.batch) + SETTLING_STEPS
     timed = reports[first : first + case.steps + 1]
     assert [(report.decode_rows, report.prefill_tokens) for report in timed] == [(case.batch, 0)] * (case.steps + 1)
-    return timed[-1].finished_at - timed[0].finished_at, np.array([output.token_ids for output in outputs])
+    answers = np.array([output.token_ids for output in outputs])
+    return Decoded(timed[-1].finished_at - timed[0].finished_at, answers, outputs[0].first_token_seconds)
 
 
 def count_experts(engine: Engine, answers: npt.NDArray[np.int64]) -> float:

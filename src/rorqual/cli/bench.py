@@ -1,6 +1,7 @@
-"""`rorqual bench`: prefill and decode speed beside the floor."""
+"""`rorqual bench`: prefill and decode speed beside the floor, a layer's kernels, and the time to start."""
 
 import dataclasses
+import gc
 import io
 from typing import TYPE_CHECKING, Annotated
 
@@ -8,7 +9,7 @@ import typer
 
 from rorqual.cli import terminal
 from rorqual.cli.options import EngineFlags, flag
-from rorqual.errors import RequestError
+from rorqual.errors import RequestError, RorqualError
 
 if TYPE_CHECKING:
     from rorqual.bench.report import Report
@@ -16,6 +17,9 @@ if TYPE_CHECKING:
 
 def bench(
     *,
+    part: Annotated[
+        list[str] | None, flag("NAME", "Run only this: decode, prefill, long, kernels or start. Repeatable.")
+    ] = None,
     batch: Annotated[
         list[int] | None, flag("N", "Time decoding at this batch size. Repeatable. Default on a GPU: 1, 16 and 64.")
     ] = None,
@@ -23,21 +27,28 @@ def bench(
         list[int] | None, flag("N", "Time prefill of this many tokens. Repeatable. Default on a GPU: 8192 and 65536.")
     ] = None,
     context: Annotated[int | None, flag("N", "Tokens in each prompt before decoding. Default on a GPU: 1024.")] = None,
+    long_context: Annotated[
+        int | None, flag("N", "Time one request that fills this context. Default on a GPU: 1048576.")
+    ] = None,
     steps: Annotated[int | None, flag("N", "Timed decode steps in a run. Default on a GPU: 64.")] = None,
     repeats: Annotated[int, flag("N", "Timed runs of each case, after one to warm up. Default: 2.")] = 2,
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object instead of tables.")] = False,
     options: EngineFlags,
 ) -> None:
-    """Measure prefill and decode speed beside the floor.
+    """Measure prefill and decode speed beside the floor, a layer's kernels, and the time to start.
 
-    With --batch or --prompt-tokens, only the cases given are run.
+    With --part, --batch, --prompt-tokens or --long-context, only what is given is run.
     """
     from rorqual.bench.cases import Cases
     from rorqual.bench.limits import measure_limits
     from rorqual.bench.report import run_cases
+    from rorqual.bench.start import time_starts
+    from rorqual.parallel.ranks import torchrun_place
     from rorqual.weights.numerics import choose_device
 
-    cases = Cases(tuple(batch or ()), tuple(prompt_tokens or ()), context, steps, repeats)
+    cases = Cases(
+        tuple(batch or ()), tuple(prompt_tokens or ()), context, steps, repeats, long_context, tuple(part or ())
+    )
     if options.speculate:
         raise RequestError("bench times steps of one token on random prompts, so it can't --speculate. Leave that out.")
     limits = measure_limits(choose_device(options.device))
@@ -45,6 +56,18 @@ def bench(
         report = run_cases(engine, cases, limits, prefill=options.prefill)
     if (ranks := engine.info.tensor_parallel_size) > 1:
         report.notes.append(f"The model is split among {ranks} ranks, but the limits and floors are one device's.")
+    if cases.runs("start") and torchrun_place() is not None:
+        report.notes.append("Starts are not timed under torchrun.")
+    elif cases.runs("start"):
+        import torch
+
+        gc.collect()  # The engine must have left the device.
+        torch.cuda.empty_cache()
+        try:
+            cold, warm = time_starts(dataclasses.asdict(options), cases.context(engine.info))
+            report = dataclasses.replace(report, cold_start_seconds=cold, warm_start_seconds=warm)
+        except RorqualError as error:  # The other parts took minutes, and are still good.
+            report.notes.append(f"Starts were not timed. {error}")
     if as_json:
         terminal.write_json(dataclasses.asdict(report))
     else:
@@ -87,6 +110,15 @@ def _text(report: "Report") -> str:
             for case in report.prefill
         ]
         blocks.append(_table(rows))
+    lines = []
+    if report.reuse_layer_kernels is not None:
+        lines.append(f"Kernels in a Reuse layer, decoding one token: {report.reuse_layer_kernels}\n")
+    if report.cold_start_seconds is not None:
+        lines.append(
+            f"Start to first token: {report.cold_start_seconds:.1f} s with empty compiler caches, "
+            f"{report.warm_start_seconds:.1f} s with warm ones\n"
+        )
+    blocks += ["".join(lines)] if lines else []
     return "\n".join([*blocks, "".join(f"{note}\n" for note in report.notes)])
 
 
