@@ -73,7 +73,7 @@ def measure(options: argparse.Namespace) -> None:
 def plot(options: argparse.Namespace) -> None:
     import matplotlib
     from matplotlib.figure import Figure
-    from matplotlib.ticker import EngFormatter
+    from matplotlib.ticker import EngFormatter, NullFormatter
 
     result = json.loads(options.results.read_text())
     columns = {key: [point[key] for point in result["points"]] for key in result["points"][0]}
@@ -92,6 +92,7 @@ def plot(options: argparse.Namespace) -> None:
         for axes in speed, memory:
             axes.set(xscale="log", xlabel="Context, tokens")
             axes.xaxis.set_major_formatter(EngFormatter(sep=""))
+            axes.xaxis.set_minor_formatter(NullFormatter())
             axes.spines[["top", "right"]].set_visible(False)
         weights = "synthetic weights" if result["synthetic"] else "trained weights"
         figure.suptitle(f"{result['model']} ({weights}) on {result['device']}", fontsize=9)

@@ -16,7 +16,7 @@ class _PyTorchKernels(TorchDispatchMode):
     """Counts the operations that touch values. Each is at least one kernel."""
 
     def __init__(self) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.count = 0
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
