@@ -109,6 +109,7 @@ class Offload:
         self.seats = Seats(keys, slots or 0, lambda: popularity.scores)
         kind = TiledRack if numerics.ops.tuned else Rack
         self._rack = kind(form, slots or 0, places.lendable_slots, 0 if slots is None else WAVE, device)
+        self._rack.invariant = numerics.ops.invariant
         self.seats.open = self._rack.open
         worth_in_ram = functools.partial(_worth_in_ram, popularity, self.seats, self._rack.kept)
         self.shelf = Shelf(source, self._names, form, places.shelf_slots, device, worth_in_ram)
@@ -217,7 +218,8 @@ class Offload:
         """Queue or compute the terms of the `missing`, and strike them off, until an interlude is due."""
         start = end = time.perf_counter()
         mailbox, (tokens, active), counts = request.mailbox, request.asked.chosen.shape, self.counts
-        rates = self.rates if pairs else self.rates._replace(compute=math.inf)
+        # The CPU rounds in another way than the GPU.
+        rates = self.rates if pairs and not self._rack.invariant else self.rates._replace(compute=math.inf)
         # The GPU can wait for the CPU by itself, so this thread queues the next layer in the meantime.
         leaves = mailbox is self._decoding and self._rack.tuned and not self._host.needs_help
         rounds = self.shelf.rounds(list(missing), self._popularity.claim_of, ROUND, self._is_interlude_due)
