@@ -15,6 +15,7 @@ import torch
 
 from commands import rorqual
 from forked_ranks import on_ranks
+from rorqual.parallel.default_group import init_default_group
 from rorqual.parallel.ranks import join
 from rorqual.parallel.watch import RankError
 from rorqual.train import initialise, logs
@@ -148,7 +149,7 @@ def assert_same_working_weights(divided, whole, team):
 def divided_against_whole(config, tokenizer):
     """Returns the bytes of the working weights and of the fp32 state: divided, and then whole."""
     with join("cpu") as ranks, torch.no_grad():
-        ranks.init_process_group()
+        init_default_group(ranks)
         team, numerics = Team(ranks), training_numerics(CPU)
         initialise.WHOLE_VALUES = 5000  # So that tables and stacks of experts are drawn in pieces.
         models = [new_model(config, tokenizer, numerics, CPU, 0, each) for each in (team, ALONE)]

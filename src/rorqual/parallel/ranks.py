@@ -120,20 +120,6 @@ class Ranks:
         self.tell(values := [value, *(self.hear(rank) for rank in range(1, self.size))])
         return values
 
-    def init_process_group(self) -> None:
-        """Make these ranks torch.distributed's default group until they close, as FSDP2 needs. All must call it."""
-        if self.device.type == "cuda":
-            torch.cuda.set_device(self.device)
-        # Groups that are made later read it too. After an error NCCL's next call raises, and the process lives on.
-        self.at_close.enter_context(self.environment(TORCH_NCCL_ASYNC_ERROR_HANDLING="2"))
-        self.exchange()
-        backend = "cpu:gloo,cuda:nccl" if self.backend == "nccl" else "gloo"
-        store = PrefixStore("default", self.store)
-        dist.init_process_group(backend, store=store, rank=self.rank, world_size=self.size, timeout=TIMEOUT)
-        self.at_close.callback(lambda: dist.destroy_process_group() if dist.is_initialized() else None)
-        if self.backend == "nccl":
-            self.on_fault.append(dist.distributed_c10d._abort_process_group)
-
     @contextlib.contextmanager
     def environment(self, **settings: str) -> Iterator[None]:
         """For making a group. Gloo and NCCL take these settings in no other way."""

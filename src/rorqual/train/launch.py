@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from rorqual.errors import CapacityError, TrainingError
+from rorqual.parallel.default_group import init_default_group
 from rorqual.parallel.ranks import MOST_RANKS, Ranks, join, start, torchrun_place
 from rorqual.parallel.watch import RankError
 from rorqual.quantities import whole_number
@@ -47,7 +48,7 @@ def _take_part(ranks: Ranks, job: Job) -> dict[str, Any] | Exception | None:
     team = Team(ranks)
     if not team.leads:
         logging.getLogger("rorqual.train").setLevel(logging.ERROR)
-    ranks.init_process_group()
+    init_default_group(ranks)
     try:
         outcome = _train(job, ranks.device, team)
     except (Stopped, Diverged) as ending:
