@@ -4,12 +4,14 @@ NCCL needs two GPUs, so a stand-in for torch.distributed hangs and fails here as
 """
 
 import contextlib
+import os
 import threading
 from unittest import mock
 
 import pytest
+from torch._C._distributed_c10d import ErrorType
 
-from rorqual.parallel import backends, default_group
+from rorqual.parallel import backends, default_group, watch
 from rorqual.parallel.watch import RankError
 from thread_ranks import connected
 
@@ -32,6 +34,8 @@ def dist(monkeypatch, released):
     dist.all_reduce.side_effect = lambda tensor: tensor.mul_(2)
     dist.all_to_all_single.side_effect = lambda senders, _: senders.copy_(senders.new_tensor([0, 1]))
     dist.distributed_c10d._abort_process_group.side_effect = lambda: released.wait(PATIENCE)
+    dist.nccl = mock.Mock(["get_error"], **{"get_error.return_value": ErrorType.SUCCESS})
+    dist.distributed_c10d._get_default_group()._get_backend.return_value = dist.nccl
     monkeypatch.setattr(default_group, "dist", dist)
     monkeypatch.setattr(backends, "_ABORT_SECONDS", 0.05)
     return dist
@@ -76,3 +80,33 @@ def test_a_group_whose_sums_are_wrong_is_refused(dist):
     dist.all_reduce.side_effect = None
     with two_ranks(0) as (first, _), pytest.raises(RankError, match="a sum came out wrong"), first:
         default_group.init_default_group(first)
+
+
+def test_the_watchdog_may_not_abort_by_itself_even_under_torchrun(dist, monkeypatch):
+    name, seen = "TORCH_NCCL_ASYNC_ERROR_HANDLING", []
+    monkeypatch.setenv(name, "1")
+    dist.init_process_group.side_effect = lambda *_, **__: seen.append(os.environ[name])
+    with two_ranks(0) as (first, _):
+        default_group.init_default_group(first)
+    assert (seen, os.environ[name]) == (["0"], "1")
+
+
+@pytest.mark.parametrize(
+    ("own", "error", "cause"),
+    [
+        (0, ErrorType.TIMEOUT, "^The ranks are stuck: a collective has not ended in 600 s"),
+        (1, ErrorType.COMM_ERROR, "^On rank 1: A collective has failed in NCCL"),
+    ],
+)
+def test_what_the_watchdog_notes_on_any_rank_is_a_fault_before_nccl_is_aborted(own, error, cause, dist, monkeypatch):
+    monkeypatch.setattr(watch, "BEAT_SECONDS", 0.01)
+    monkeypatch.setattr(watch, "FROZEN_BEATS", 10**6)
+    known, aborted = [], threading.Event()
+    with two_ranks(own) as both:
+        dist.distributed_c10d._abort_process_group.side_effect = lambda: (known.append(both[own].fault), aborted.set())
+        default_group.init_default_group(both[own])
+        assert not aborted.wait(0.05)
+        dist.nccl.get_error.return_value = error
+        assert aborted.wait(PATIENCE) and isinstance(known[0], RankError)
+        with pytest.raises(RankError, match=cause):
+            both[0].check()

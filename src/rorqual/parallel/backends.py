@@ -12,6 +12,9 @@ from rorqual.parallel.ranks import Ranks
 from rorqual.parallel.watch import RankError
 
 CONNECT_SECONDS = 300
+WATCHDOG = {"TORCH_NCCL_ASYNC_ERROR_HANDLING": "0", "TORCH_NCCL_RETHROW_CUDA_ERRORS": "0"}
+"""PyTorch must neither end the process nor abort NCCL by itself. Queued work would go on with wrong sums, while the
+ranks know of no fault."""
 _ABORT_SECONDS = 5
 _REMEDIES = {
     "nccl": "Run again with NCCL_DEBUG=WARN to see why. A container needs --shm-size=1g or more. If the GPUs can't "

@@ -5,24 +5,28 @@ import functools
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch._C._distributed_c10d import PrefixStore
+from torch._C._distributed_c10d import ErrorType, PrefixStore
 
-from rorqual.parallel.backends import Abort, connect, sums_are_right
+from rorqual.parallel.backends import WATCHDOG, Abort, connect, sums_are_right
 from rorqual.parallel.ranks import TIMEOUT, Ranks
+from rorqual.parallel.watch import RankError
 
 
 def init_default_group(ranks: Ranks) -> None:
     """All ranks must call it. The group lasts until they close."""
     if ranks.device.type == "cuda":
         torch.cuda.set_device(ranks.device)
-    # Groups that are made later read it too. After an error NCCL's next call raises, and the process lives on.
-    ranks.at_close.enter_context(ranks.environment(TORCH_NCCL_ASYNC_ERROR_HANDLING="2"))
+    ranks.at_close.enter_context(ranks.environment(**WATCHDOG))  # Groups that are made later read it too.
     abort = Abort(_abort)
     if ranks.backend == "nccl":
         ranks.on_fault.append(abort.begin)
     ranks.at_close.callback(_close, abort)
     ranks.exchange()  # The others may be slow to arrive, and that must not count as connecting.
     connect(ranks, functools.partial(_make, ranks))
+    if ranks.backend == "nccl":  # Gloo's collectives raise their errors themselves.
+        nccl = dist.distributed_c10d._get_default_group()._get_backend(ranks.device)
+        get_error = getattr(nccl, "wrapped_pg", nccl).get_error  # TORCH_DISTRIBUTED_DEBUG=DETAIL wraps it.
+        ranks.keep_checking(lambda: _fault(get_error()))
 
 
 def _make(ranks: Ranks) -> bool:
@@ -39,6 +43,15 @@ def _make(ranks: Ranks) -> bool:
 def _sum(tensor: Tensor) -> Tensor:
     dist.all_reduce(tensor)
     return tensor
+
+
+def _fault(error: ErrorType) -> RankError | None:
+    """PyTorch's watchdog only notes that a collective has failed or run out of time."""
+    if error == ErrorType.SUCCESS:
+        return None
+    if error == ErrorType.TIMEOUT:
+        return RankError(f"The ranks are stuck: a collective has not ended in {TIMEOUT.total_seconds():.0f} s.")
+    return RankError("A collective has failed in NCCL. Run again with NCCL_DEBUG=WARN to see why.")
 
 
 def _abort() -> None:

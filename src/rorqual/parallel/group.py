@@ -12,11 +12,8 @@ from torch import Tensor
 from torch._C import _distributed_c10d as c10d
 
 from rorqual.kernels.pauses import pause
-from rorqual.parallel.backends import Abort, connect, sums_are_right
+from rorqual.parallel.backends import WATCHDOG, Abort, connect, sums_are_right
 from rorqual.parallel.ranks import TIMEOUT, Ranks
-
-_WATCHDOG = {"TORCH_NCCL_ASYNC_ERROR_HANDLING": "0", "TORCH_NCCL_RETHROW_CUDA_ERRORS": "0"}
-"""PyTorch must neither end the process nor abort NCCL by itself, after which graphs would go on with wrong sums."""
 
 
 class Group:
@@ -31,7 +28,7 @@ class Group:
         self._abort: Abort | None = None
         store = c10d.PrefixStore("serving", ranks.store)
         ranks.exchange()  # Making a group would not notice that a rank has died.
-        with ranks.environment(**_WATCHDOG):
+        with ranks.environment(**WATCHDOG):
             if self._nccl:
                 # Registering a graph's buffers can hang NCCL, and saves little on small ones. It reads this later.
                 os.environ.setdefault("NCCL_GRAPH_REGISTER", "0")

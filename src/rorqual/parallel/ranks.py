@@ -112,6 +112,10 @@ class Ranks:
         """
         return self._watch.limiting(TIMEOUT.total_seconds()) if self.backend == "nccl" else contextlib.nullcontext()
 
+    def keep_checking(self, probe: Callable[[], Exception | None]) -> None:
+        """Call `probe` at each beat, on another thread. An error that it returns on any rank is the fault of all."""
+        self._watch.probe = probe
+
     def exchange(self, value: Any = None) -> list[Any]:
         """Every rank's value, as JSON carries it. As a barrier it has no time limit, so it suits loading and saving."""
         if self.rank:

@@ -38,6 +38,8 @@ class Watch:
         self._limit: float | None = None
         self.waited = 0.0
         """The seconds for which some work has made no progress. Whoever sees any sets it to 0."""
+        self.probe: Callable[[], Exception | None] | None = None
+        """Finds a fault of this rank's own that raises no error."""
         self._thread = threading.Thread(target=self._main, name="rorqual-watch", daemon=True)
         self._thread.start()
 
@@ -58,13 +60,16 @@ class Watch:
         """Stop. Without an error, rank 0 gives the others `seconds` to finish."""
         self._leaving = True
         if self._rank:
-            with contextlib.suppress(OSError):
-                self._lifelines[0].send(_DONE if error is None else frame(_last_words(self._rank, error)))
+            self._say(_DONE if error is None else frame(_last_words(self._rank, error)))
         if self._rank or error is None:
             self.wait(seconds)
         for lifeline in self._lifelines.values():
             lifeline.cut()
         self._thread.join()
+
+    def _say(self, message: bytes) -> None:
+        with contextlib.suppress(OSError):
+            self._lifelines[0].send(message)
 
     def _main(self) -> None:
         with selectors.DefaultSelector() as selector:
@@ -100,6 +105,11 @@ class Watch:
                 self.waited += BEAT_SECONDS
                 if (limit := self._limit) is not None and self.waited > limit:
                     return RankError(f"The ranks are stuck: a step has made no progress for {limit:.0f} s.")
+                if self.probe is not None and (found := self.probe()) is not None:
+                    if not self._rank:
+                        return found
+                    self.probe = None
+                    self._say(frame(_last_words(self._rank, found)))
                 for rank in patience:
                     patience[rank] -= 1
                     if not self._rank and patience[rank] < 0:
