@@ -40,6 +40,7 @@ EVERY_PATH = (
     ("contrastive", "steps = 1; pairs = 4"),
     ("captioning", "steps = 1; length = 64; sequences = 2"),
     ("decay", "steps = 1; batches = 4; recompute = true; replay = 0.5; rates = { vision = 1, indexers = 1 }"),
+    ("extend", "steps = 1; length = 64; sequences = 2; recompute = true; rates = { indexers = 1 }"),
     ("quantise", "steps = 1"),
     ("tune", "steps = 1; sequences = 4; recompute = true; draft_anchors = 2; rates = { backbone = 1, drafter = 1 }"),
     ("distil", 'steps = 1; batches = 2; quantised = false; teacher_stage = "tune"'),

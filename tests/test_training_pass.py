@@ -141,6 +141,20 @@ def test_each_loss_reaches_only_its_own_parameters():
     assert drafter.keys() == {name for name in everything if name.startswith("mtp.")}
 
 
+@pytest.mark.parametrize("learning", [(".indexer.",), (".indexer.", "aligner.", "image_")], ids=["indexers", "aligner"])
+def test_a_backward_pass_crosses_frozen_layers_only_if_images_learn(learning):
+    model, crossed = trainable(), []
+    batch = Batch.of([[with_images(model.config, [(30, 60)], 0)]], 120, model.config, SERVED, np.random.default_rng(0))
+    everything, _, _ = gradients(model, SERVED, [batch])
+    for name, parameter in model.named_parameters():
+        parameter.requires_grad_(any(part in name for part in learning))
+    model.layers[-1].attn.register_forward_pre_hook(lambda _, inputs: crossed.append(inputs[0].requires_grad))
+    found, _, _ = gradients(model, SERVED, [batch])
+    assert crossed == ["aligner." in learning]
+    assert found.keys() == {name for name in everything if any(part in name for part in learning)}
+    assert all(torch.equal(gradient, everything[name]) for name, gradient in found.items())
+
+
 def test_recomputing_changes_no_gradient_and_counts_no_load_twice():
     model, switches = shared_model(), dataclasses.replace(SERVED, replay=1, draft_anchors=2)
     _, batch = random_batch(model.config, switches, LENGTHS, ROW)

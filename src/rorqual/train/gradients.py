@@ -32,6 +32,10 @@ class Gradients:
         """`accumulate` takes each parameter's `.grad`, if it has one, and leaves None, without waiting."""
         self._objective, self._loads, self._accumulate = objective, loads, accumulate
         self._model, self._graphs = objective.model, graphs
+        model = self._model
+        sight = () if model.config.vision is None else (*model.vision.parameters(), *model.aligner.parameters())
+        self._sight_learns = objective.switches.backbone and any(parameter.requires_grad for parameter in sight)
+        """If not, images take no gradient, which would draw a backward pass through every frozen layer."""
         self._captured: _Captured | None = None
         self._warm = False
 
@@ -45,7 +49,7 @@ class Gradients:
             images = embed_images(self._model, batch)
             run = self._replay if self._graphs else self._passes
             measures, image_gradient = run(batch, None if images is None else images.detach(), 1 / len(batches))
-            if images is not None and images.requires_grad and image_gradient is not None:
+            if images is not None and image_gradient is not None:
                 images.backward(image_gradient[: len(images)])
                 self._accumulate()
             sums = {name: value + sums.get(name, 0) for name, value in measures.items()}
@@ -58,7 +62,7 @@ class Gradients:
 
     def _differentiate(self, batch: Batch, images: Tensor | None, share: float) -> Results:
         if images is not None:
-            images = images.detach().requires_grad_(self._objective.switches.backbone)
+            images = images.detach().requires_grad_(self._sight_learns)
         losses = self._objective(batch, images, self._loads, share)
         if losses.draft is not None:
             assert self._model.mtp is not None

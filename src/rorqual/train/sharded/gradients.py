@@ -26,12 +26,12 @@ class DealtGradients(Gradients):
         for batch, reports in self._deal.rounds(batches):
             batch = dataclasses.replace(batch, weights=batch.weights / total).to(model.device)
             given = images = embed_images(model, batch)
-            if images is None and model.config.vision is not None:
+            if images is None and self._sight_learns:
                 # A backward pass must go as deep here as on a rank with images, even through frozen layers.
                 given = model.embed.weight.new_zeros(1, model.config.hidden_size)
             with set_checkpoint_early_stop(False):  # FSDP2 must see the end of a layer that runs again.
                 measures, image_gradient = self._differentiate(batch, given, 1 / len(batches))
-            if images is not None and images.requires_grad and image_gradient is not None:
+            if images is not None and image_gradient is not None:
                 images.backward(image_gradient)
             self._accumulate()
             sums = {name: value * reports + sums.get(name, 0) for name, value in measures.items()}
