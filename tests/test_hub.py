@@ -12,6 +12,7 @@ import torch
 from huggingface_hub import constants, hf_hub_download, hf_hub_url
 
 from checkpoints import GOLDEN_CHECKPOINT, INDEX, odd_config, write_checkpoint
+from commands import rorqual
 from rorqual import Engine
 from rorqual.errors import CapacityError, ModelError
 from rorqual.loading import load_model
@@ -112,6 +113,31 @@ def test_a_downloaded_model_works_offline(hub, monkeypatch):
     hub.asked.clear()
     assert_is_golden(open_source(REPOSITORY))
     assert not hub.asked
+
+
+def test_offline_use_moves_to_a_new_commit_only_once_its_shards_are_here(hub, tmp_path, monkeypatch):
+    def offline():
+        with monkeypatch.context() as patch:
+            patch.setattr(constants, "HF_HUB_OFFLINE", True)
+            (source := open_source(REPOSITORY)).open()
+            return source
+
+    open_source(REPOSITORY).open()
+    newer = shutil.copytree(GOLDEN_CHECKPOINT, tmp_path / "newer")
+    (newer / "generation_config.json").write_text("{}")
+    hub.push(newer)
+    planned = rorqual("plan", "--model", REPOSITORY, "--gpu-memory", "24GiB", "--ram", "16GiB")
+    assert planned.status == 0 and "generation_config.json" in hub.sent, planned.err
+    assert offline().directory.name == min(hub.commits)
+    open_source(REPOSITORY).open()
+    assert offline().directory.name == hub.main
+    assert Path(hf_hub_download(REPOSITORY, "config.json", local_files_only=True)).parent.name == hub.main
+
+
+def test_a_downloaded_model_works_when_the_hub_refuses(hub):
+    open_source(REPOSITORY).open()
+    hub.refusal = 403, {}
+    assert_is_golden(open_source(REPOSITORY))
 
 
 def test_the_drafters_calibration_is_fetched(hub):

@@ -2,14 +2,18 @@
 
 Only the config, the index, the tokenizer, the sampling defaults, the drafter's calibration and the shards that the
 model reads are fetched, all from one commit. No code from the repository is fetched or run.
+
+Offline, the library takes the commit that its cache has noted as the main branch. So a newer one is noted only once all
+of its shards are here.
 """
 
 import logging
+import secrets
 import shutil
 from collections.abc import Mapping
 from pathlib import Path
 
-from huggingface_hub import constants, errors, hf_hub_download, try_to_load_from_cache
+from huggingface_hub import constants, errors, get_hf_file_metadata, hf_hub_download, hf_hub_url, try_to_load_from_cache
 
 from rorqual.config import Config
 from rorqual.errors import CapacityError, ModelError
@@ -25,7 +29,10 @@ class HubCheckpoint(Checkpoint):
     """Making one fetches the small files. `open` fetches the shards."""
 
     def __init__(self, repository: str, tokenizer_path: Path | None = None) -> None:
-        if (config_path := _download(repository, CONFIG, None)) is None:
+        noted = _noted_commit(repository)
+        newest = None if noted is None else _newest_commit(repository) or noted
+        self._is_newer = newest != noted
+        if (config_path := _download(repository, CONFIG, newest)) is None:
             raise ModelError(f"{repository} on the Hugging Face Hub has no {CONFIG}, so it is not a checkpoint.")
         Config.from_file(config_path)  # Another kind of model is refused before anything more is fetched.
         snapshot = config_path.parent  # named after its commit
@@ -37,6 +44,22 @@ class HubCheckpoint(Checkpoint):
         _download(repository, GENERATION_CONFIG, snapshot.name, optional=True)
         if self.config.has_drafter:
             _download(repository, CALIBRATION, snapshot.name, optional=True)
+
+    def open(self) -> None:
+        super().open()
+        if self._is_newer:
+            self._is_newer = False
+            self._note_commit()
+
+    def _note_commit(self) -> None:
+        """The library would do it only for whichever commit is the newest by now."""
+        branch = self.directory.parents[1] / "refs" / constants.DEFAULT_REVISION
+        draft = self.directory.parents[1] / f".{secrets.token_hex(8)}"
+        try:
+            draft.write_text(self.directory.name)
+            draft.replace(branch)
+        except OSError as error:
+            log.warning("Offline, %s will stay at its earlier commit: %s: %s.", self.name, branch, error.strerror)
 
     def _fetch(self, shard_bytes: Mapping[str, int]) -> None:
         absent = sorted(shard for shard in shard_bytes if not (self.directory / shard).exists())
@@ -66,6 +89,24 @@ class HubCheckpoint(Checkpoint):
 
     def _fetch_single_shard(self) -> None:
         self._fetch({SINGLE_SHARD: sum(spec.nbytes for spec in tensor_specs(self.config).values())})
+
+
+def _noted_commit(repository: str) -> str | None:
+    try:
+        cached = try_to_load_from_cache(repository, CONFIG)
+    except errors.HFValidationError:  # The download explains it.
+        return None
+    return Path(cached).parent.name if isinstance(cached, str) else None
+
+
+def _newest_commit(repository: str) -> str | None:
+    """None if the Hub can't be asked. Unlike a download, this notes nothing in the cache."""
+    try:
+        url = hf_hub_url(repository, CONFIG)
+        return get_hf_file_metadata(url, timeout=constants.HF_HUB_ETAG_TIMEOUT, library_name="rorqual").commit_hash
+    except Exception as error:
+        log.info("The Hub can't be asked for %s, so the cached commit is used: %s", repository, _first_line(error))
+        return None
 
 
 def _download(repository: str, file: str, commit: str | None, *, optional: bool = False) -> Path | None:
