@@ -8,6 +8,7 @@ import shutil
 import pytest
 import torch
 from safetensors import safe_open
+from safetensors.torch import load_file
 
 from checkpoints import GOLDEN_CHECKPOINT, INDEX
 from rorqual import load_model
@@ -16,7 +17,8 @@ from rorqual.formats import Q4I, Q8, Storage
 from rorqual.formats.matrix import dequantise, quantise, stored_values
 from rorqual.train.initialise import load_trainable, training_numerics
 from rorqual.train.masters import MasterWeights
-from rorqual.weights import write
+from rorqual.train.tensorfile import write_tensors
+from rorqual.weights import shards, write
 from rorqual.weights.calibration import CALIBRATION, write_temperatures
 from rorqual.weights.schema import tensor_specs
 from rorqual.weights.source import open_source
@@ -70,7 +72,7 @@ def files(directory):
 
 
 def test_a_copy_has_the_golden_tensors_dtypes_and_files(tmp_path, monkeypatch):
-    monkeypatch.setattr(write, "BUFFER_BYTES", 5000)
+    monkeypatch.setattr(shards, "BUFFER_BYTES", 5000)
     source, copy = open_source(GOLDEN_CHECKPOINT), tmp_path / "new" / "copy"
     write_checkpoint(source, copy, shard_bytes=1 << 20)
     assert stored_tensors(copy) == stored_tensors(GOLDEN_CHECKPOINT) and open_source(copy).config == source.config
@@ -79,6 +81,20 @@ def test_a_copy_has_the_golden_tensors_dtypes_and_files(tmp_path, monkeypatch):
     for name in ("tokenizer.json", "tokenizer_config.json"):
         assert (copy / name).read_bytes() == (GOLDEN_CHECKPOINT / name).read_bytes()
     assert os.listdir(copy.parent) == ["copy"]
+
+
+def test_the_library_reads_a_runs_tensors_of_any_dtype_shape_and_strides(tmp_path, monkeypatch):
+    monkeypatch.setattr(shards, "BUFFER_BYTES", 8)
+    tensors = {
+        "flags": torch.tensor([True, False, True]),
+        "scalar": torch.tensor(1.5, dtype=torch.float64),
+        "turned": torch.arange(15).view(3, 5).T,
+        "spaced": torch.arange(10, dtype=torch.int32)[::2],
+        "no rows": torch.zeros(0, 3),
+        "no columns": torch.zeros(3, 0),
+    }
+    write_tensors(tensors, tmp_path / "state")
+    torch.testing.assert_close(load_file(tmp_path / "state"), tensors, rtol=0, atol=0)
 
 
 def test_the_golden_checkpoint_survives_loading_and_exporting(tmp_path):

@@ -3,7 +3,6 @@
 The `safetensors` library would need all of it at once to write it, and maps it in a way that the system may refuse.
 """
 
-import json
 import mmap
 import warnings
 from collections.abc import Mapping
@@ -14,30 +13,20 @@ from torch import Tensor
 
 from rorqual.errors import ModelError
 from rorqual.train.lending import Lent
-from rorqual.weights.shards import read_header
+from rorqual.weights.schema import TORCH_DTYPES, TensorSpec
+from rorqual.weights.shards import read_header, write_shard
 
-PIECE_BYTES = 64 << 20
-_NAMES = {torch.float64: "F64", torch.int64: "I64", torch.float32: "F32", torch.int32: "I32", torch.bool: "BOOL"}
-_DTYPES = {name: dtype for dtype, name in _NAMES.items()}
+_DTYPES = {name: TORCH_DTYPES[name] for name in ("F64", "I64", "F32", "I32", "BOOL")}
+_NAMES = {dtype: name for name, dtype in _DTYPES.items()}
 
 
 def write_tensors(tensors: Mapping[str, Tensor | Lent], path: Path) -> None:
-    names = sorted(tensors, key=lambda name: (-tensors[name].dtype.itemsize, name))  # So each is aligned.
-    entries, end = {}, 0
-    for name in names:
-        dtype, shape = tensors[name].dtype, tensors[name].shape
-        start, end = end, end + shape.numel() * dtype.itemsize
-        entries[name] = {"dtype": _NAMES[dtype], "shape": shape, "data_offsets": (start, end)}
-    header = json.dumps(entries, separators=(",", ":")).encode()
-    header += b" " * (-len(header) % 8)
-    with path.open("wb") as file:
-        file.write(len(header).to_bytes(8, "little") + header)
-        for tensor in (tensors[name] for name in names):
-            if isinstance(tensor, Tensor):
-                tensor = tensor.reshape(-1)
-            piece = max(1, PIECE_BYTES // (tensor.shape[1:].numel() * tensor.dtype.itemsize))
-            for start in range(0, tensor.shape[0], piece):
-                file.write(tensor[start : start + piece].cpu().contiguous().numpy().data)
+    def rows(spec: TensorSpec, start: int, stop: int) -> Tensor:
+        tensor = tensors[spec.name]
+        return tensor if isinstance(tensor, Tensor) and not spec.shape else tensor[start:stop]
+
+    specs = (TensorSpec(name, _NAMES[tensors[name].dtype], tuple(tensors[name].shape)) for name in sorted(tensors))
+    write_shard(path, specs, rows)
 
 
 def map_tensors(path: Path) -> dict[str, Tensor]:

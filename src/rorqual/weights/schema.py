@@ -17,6 +17,11 @@ TORCH_DTYPES = {
     "F8_E4M3": torch.uint8,
     "F8_E8M0": torch.uint8,
     "I8": torch.uint8,
+    # Only the state of a training run has these.
+    "F64": torch.float64,
+    "I64": torch.int64,
+    "I32": torch.int32,
+    "BOOL": torch.bool,
 }
 
 

@@ -1,9 +1,12 @@
-"""The safetensors container: checked headers, and reads of any byte range straight into a tensor.
+"""The safetensors container: checked headers, reads of any byte range straight into a tensor, and writes in pieces.
 
-The `safetensors` library maps a whole file, which a machine with less RAM than a 101 GB shard may refuse, and it
-can't fill a given buffer. Plain reads need no memory of their own and do not care how offsets are aligned.
+The `safetensors` library maps a whole file, which a machine with less RAM than a 101 GB shard may refuse. It
+can't fill a given buffer, and needs all of a file in memory to write it. Plain reads need no memory of their own and do
+not care how offsets are aligned.
 """
 
+import json
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,8 +15,10 @@ import torch
 from rorqual.config.jsonfile import parse_object, refuse_lfs_pointer, regular_file_size
 from rorqual.config.rules import show
 from rorqual.errors import ModelError
+from rorqual.weights.schema import TensorSpec
 
 MAX_HEADER_BYTES = 100_000_000  # the format's own limit
+BUFFER_BYTES = 64 << 20
 _LENGTH_BYTES = 8
 _STAGING_BYTES = 64 << 20
 _AGAIN = "Download or copy it again."
@@ -66,6 +71,32 @@ def read_into(path: Path, start: int, out: torch.Tensor) -> None:
         piece = staging[: len(target) - done]
         _read_to_host(path, start + done, piece)
         target[done : done + len(piece)].copy_(piece)
+
+
+def write_shard(
+    path: Path,
+    specs: Iterable[TensorSpec],
+    rows: Callable[[TensorSpec, int, int], torch.Tensor],
+    metadata: dict[str, str] | None = None,
+) -> None:
+    """`rows` gives a tensor's rows start … stop − 1, on any device. A scalar counts as one row."""
+    specs = sorted(specs, key=lambda spec: -spec.torch_dtype.itemsize)  # Each then starts at a multiple of its size.
+    entries: dict[str, object] = {} if metadata is None else {"__metadata__": metadata}
+    offset = 0
+    for spec in specs:
+        entries[spec.name] = {"dtype": spec.dtype, "shape": spec.shape, "data_offsets": (offset, offset + spec.nbytes)}
+        offset += spec.nbytes
+    header = json.dumps(entries, separators=(",", ":")).encode()
+    header += b" " * (-len(header) % 8)
+    with path.open("wb") as file:
+        file.write(len(header).to_bytes(_LENGTH_BYTES, "little") + header)
+        for spec in (spec for spec in specs if spec.nbytes):
+            count = spec.shape[0] if spec.shape else 1
+            piece = max(1, BUFFER_BYTES // (spec.nbytes // count))
+            for start in range(0, count, piece):
+                values = rows(spec, start, min(start + piece, count)).cpu().contiguous().view(-1)
+                # A lone value counts as contiguous whatever its stride, but bytes can be viewed only at stride 1.
+                file.write(values.as_strided(values.shape, (1,)).view(torch.uint8).numpy().data)
 
 
 def _read_to_host(path: Path, start: int, target: torch.Tensor) -> None:

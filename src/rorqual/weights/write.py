@@ -6,6 +6,7 @@ places, so a crash leaves the old checkpoint or the new one.
 
 import ctypes
 import errno
+import functools
 import json
 import os
 import re
@@ -19,11 +20,11 @@ from rorqual.errors import CapacityError, ModelError
 from rorqual.weights.calibration import CALIBRATION
 from rorqual.weights.checkpoint import CONFIG, GENERATION_CONFIG, INDEX, Checkpoint
 from rorqual.weights.schema import TensorSpec, tensor_specs
+from rorqual.weights.shards import write_shard
 from rorqual.weights.source import Source
 from rorqual.weights.tokenizer import TOKENIZER, read_tokenizer
 
 SHARD_BYTES = 4 << 30
-BUFFER_BYTES = 64 << 20
 TOKENIZER_CONFIG = "tokenizer_config.json"
 _SHARD = re.compile(r"model(-\d+-of-\d+)?\.safetensors")
 _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
@@ -70,7 +71,7 @@ def _write_files(source: Source, directory: Path, shard_bytes: int) -> None:
     shard_of: dict[str, str] = {}
     for number, held in enumerate(shards, start=1):
         name = f"model-{number:05}-of-{len(shards):05}.safetensors"
-        _write_shard(source, held, directory / name)
+        write_shard(directory / name, held, functools.partial(_read_rows, source), {"format": "pt"})
         shard_of |= {spec.name: name for spec in held}
     metadata = {"total_size": sum(spec.nbytes for spec in specs.values())}
     _write_json(directory / INDEX, {"metadata": metadata, "weight_map": shard_of})
@@ -109,25 +110,10 @@ def _shards(specs: list[TensorSpec], shard_bytes: int) -> list[list[TensorSpec]]
     return shards
 
 
-def _write_shard(source: Source, specs: list[TensorSpec], path: Path) -> None:
-    """The `safetensors` library would need the whole shard in memory."""
-    specs = sorted(specs, key=lambda spec: -spec.torch_dtype.itemsize)  # Each then starts at a multiple of its size.
-    entries: dict[str, object] = {"__metadata__": {"format": "pt"}}
-    offset = 0
-    for spec in specs:
-        entries[spec.name] = {"dtype": spec.dtype, "shape": spec.shape, "data_offsets": (offset, offset + spec.nbytes)}
-        offset += spec.nbytes
-    header = json.dumps(entries, separators=(",", ":")).encode()
-    header += b" " * (-len(header) % 8)
-    with path.open("wb") as file:
-        file.write(len(header).to_bytes(8, "little") + header)
-        for spec in specs:
-            count, *row = spec.shape
-            piece = max(1, BUFFER_BYTES // (spec.nbytes // count))
-            for start in range(0, count, piece):
-                rows = torch.empty(min(piece, count - start), *row, dtype=spec.torch_dtype, device="cpu")
-                source.read_rows(spec.name, start, start + len(rows), rows)
-                file.write(rows.view(-1).view(torch.uint8).numpy().data)
+def _read_rows(source: Source, spec: TensorSpec, start: int, stop: int) -> torch.Tensor:
+    rows = torch.empty(stop - start, *spec.shape[1:], dtype=spec.torch_dtype, device="cpu")
+    source.read_rows(spec.name, start, stop, rows)
+    return rows
 
 
 def _write_json(path: Path, document: object) -> None:
