@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import errno
+import functools
 import logging
 import os
 import re
@@ -13,11 +14,12 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Self
 
+from rorqual.durable import sync
 from rorqual.errors import CacheError
 from rorqual.stores.catalog import FAULTS, Catalog
 from rorqual.stores.disk import DiskStore, in_parallel
 from rorqual.stores.entries import Data, Origin, Page, Point, Store
-from rorqual.stores.files import Files, make_private_directory, remove, sync
+from rorqual.stores.files import Files, make_private_directory, remove
 from rorqual.stores.index import Index, Row
 from rorqual.stores.records import DamageError, Record
 
@@ -170,11 +172,12 @@ class CacheDirectory:
             while True:
                 paths.add(self.files.path(self._unsynced.popleft()[1]))
         if paths:
+            sync_if_there = functools.partial(sync, missing_ok=True)  # Another process may have removed it.
             with self.tolerating("written"):
-                in_parallel(self.threads, sync, [*paths, *self.files.shards, self.files.root, self.path])
+                in_parallel(self.threads, sync_if_there, [*paths, *self.files.shards, self.files.root, self.path])
                 # Closing any descriptor of the index drops SQLite's locks on it, so no transaction may be open.
                 with self.files.locked():
-                    self.catalog.change(lambda _: sync(self.catalog.path))
+                    self.catalog.change(lambda _: sync_if_there(self.catalog.path))
 
 
 def _claim(path: Path) -> Path:

@@ -14,11 +14,12 @@ from typing import BinaryIO
 
 import xxhash
 
+from rorqual.durable import sync
 from rorqual.errors import CacheError
 from rorqual.stores.conversations import Conversation
 from rorqual.stores.directory import CacheDirectory
 from rorqual.stores.entries import Data, Origin, Page
-from rorqual.stores.files import name_of, remove, sync
+from rorqual.stores.files import name_of, remove
 from rorqual.stores.records import DamageError, Record, read_data, read_exactly, read_header
 
 FORMAT = 1

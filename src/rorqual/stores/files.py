@@ -50,11 +50,6 @@ def remove(path: str | Path) -> None:
         os.unlink(path)
 
 
-def sync(path: str | Path) -> None:
-    with contextlib.suppress(FileNotFoundError), _opened(path) as descriptor:
-        os.fsync(descriptor)
-
-
 @contextlib.contextmanager
 def _opened(path: str | Path) -> Iterator[int]:
     descriptor = os.open(path, os.O_RDONLY)

@@ -24,12 +24,12 @@ from torch import Tensor
 
 from rorqual.config.jsonfile import read_object
 from rorqual.config.rules import show
+from rorqual.durable import sync
 from rorqual.errors import ModelError, TrainingError
 from rorqual.train.lending import Lent
 from rorqual.train.team import Team, local
 from rorqual.train.tensorfile import map_tensors, write_tensors
 from rorqual.weights.source import RUN_EXPORT, RUN_FILE
-from rorqual.weights.write import sync
 
 log = logging.getLogger(__name__)
 

@@ -16,6 +16,7 @@ from pathlib import Path
 
 import torch
 
+from rorqual.durable import sync
 from rorqual.errors import CapacityError, ModelError
 from rorqual.weights.calibration import CALIBRATION
 from rorqual.weights.checkpoint import CONFIG, GENERATION_CONFIG, INDEX, Checkpoint
@@ -75,8 +76,7 @@ def _write_files(source: Source, directory: Path, shard_bytes: int) -> None:
         shard_of |= {spec.name: name for spec in held}
     metadata = {"total_size": sum(spec.nbytes for spec in specs.values())}
     _write_json(directory / INDEX, {"metadata": metadata, "weight_map": shard_of})
-    for path in (*directory.iterdir(), directory):
-        sync(path)
+    sync(*directory.iterdir(), directory)
 
 
 def _write_tokenizer(source: Source, path: Path, directory: Path) -> None:
@@ -143,14 +143,3 @@ def _exchange(first: Path, second: Path) -> bool:
     if sys.platform != "linux" or not hasattr(libc := ctypes.CDLL(None), "renameat2"):
         return False
     return not libc.renameat2(_AT_FDCWD, bytes(first), _AT_FDCWD, bytes(second), _RENAME_EXCHANGE)
-
-
-def sync(*paths: Path) -> None:
-    """So that a power cut can't leave a new name on data that was never written."""
-    # Elsewhere a directory can't be opened, nor a file synced through a read-only handle.
-    for path in paths if os.name == "posix" else ():
-        descriptor = os.open(path, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)
