@@ -6,7 +6,6 @@ a model that is expanded to floats: that is the form that trains, and a small mo
 
 import math
 import os
-import re
 import weakref
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -26,6 +25,7 @@ from rorqual.offload.rows import attach
 from rorqual.progress import Advance, progress_bar
 from rorqual.weights.calibration import read_temperatures
 from rorqual.weights.checkpoint import Checkpoint
+from rorqual.weights.names import is_scale, parameter_name, scale_name
 from rorqual.weights.numerics import Numerics, choose_device, choose_numerics
 from rorqual.weights.placement import host_table, require_memory
 from rorqual.weights.schema import TensorSpec, is_drafter_tensor, tensor_specs
@@ -34,7 +34,6 @@ from rorqual.weights.source import Source, open_source
 EXPAND_BYTES = 1 << 30
 """A model is expanded if its floats take no more than this."""
 TABLE_PIECE_BYTES = 1 << 28
-_EXPERT = re.compile(r"(?<=\.experts)\.\d+")
 
 
 def load_model(
@@ -176,7 +175,7 @@ class Loader:
             if spec.name.endswith(".weight"):
                 weight, scale = self.source.read(spec.name, self.device), None
                 if spec.dtype != "BF16":
-                    scale = self.source.read(spec.name.removesuffix("weight") + "scale", self.device)
+                    scale = self.source.read(scale_name(spec.name), self.device)
                     torch.maximum(largest_scale, scale.max(), out=largest_scale)
                 yield weight, scale
             advance(spec.nbytes)
@@ -208,7 +207,7 @@ class Loader:
         for start in range(0, len(table), piece):
             rows = table[start : start + piece]
             self.source.read_rows(spec.name, start, start + len(rows), rows)
-            if spec.name.endswith(".scale"):
+            if is_scale(spec.name):
                 largest_scale.clamp_(min=int(rows.max()))
             advance(rows.nbytes)
         return table
@@ -232,7 +231,7 @@ def _by_parameter(specs: dict[str, TensorSpec]) -> dict[str, list[TensorSpec]]:
     """The stored tensors behind each of the model's: a weight and its scale, for every expert of a stack."""
     groups: dict[str, list[TensorSpec]] = {}
     for name, spec in specs.items():
-        groups.setdefault(re.sub(r"\.scale$", ".weight", _EXPERT.sub("", name)), []).append(spec)
+        groups.setdefault(parameter_name(name), []).append(spec)
     return groups
 
 

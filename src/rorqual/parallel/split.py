@@ -18,9 +18,9 @@ from rorqual.config import Config
 from rorqual.config.rules import GROUP
 from rorqual.errors import RequestError
 from rorqual.model.ngrams import hash_constants
+from rorqual.weights.names import expert_number
 from rorqual.weights.schema import TensorSpec, is_drafter_tensor, is_vision_tensor
 
-_EXPERT = re.compile(r"\.ffn\.experts\.(\d+)\.")
 _HEADS = re.compile(r"\.attn\.(wq_b|wo_a|wo_b|attn_sink)\b")
 _TABLE = re.compile(r"layers\.(\d+)\.engram\.embed\.")
 
@@ -84,8 +84,8 @@ class Split:
         experts = self.held(config.n_routed_experts), self.held(config.dspark_n_routed_experts)
         specs = {}
         for name, spec in whole.items():
-            if expert := _EXPERT.search(name):
-                if int(expert[1]) in experts[is_drafter_tensor(name)]:
+            if (expert := expert_number(name)) is not None:
+                if expert in experts[is_drafter_tensor(name)]:
                     specs[name] = spec
             elif cut := self.cut(config, spec):
                 specs[name] = spec._replace(shape=cut.shape(spec))

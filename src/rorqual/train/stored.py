@@ -1,6 +1,5 @@
 """A model's masters in the released formats, in memory: for writing a checkpoint, or for serving without one."""
 
-import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
@@ -13,9 +12,8 @@ from rorqual.model.transformer import Transformer
 from rorqual.train.banks import PIECE_VALUES
 from rorqual.train.groups import Group
 from rorqual.train.lending import Lent
+from rorqual.weights.names import expert_name, expert_number, parameter_name, scale_name, weight_name
 from rorqual.weights.schema import tensor_specs
-
-_EXPERT = re.compile(r"(?<=\.experts)\.(\d+)")
 
 
 class _Weights:
@@ -88,16 +86,15 @@ class LentWeights(_Weights):
 
     def read_rows(self, name: str, start: int, stop: int, out: Tensor) -> None:
         self._specs[name].check_rows(start, stop, out)
-        weight = re.sub(r"\.scale$", ".weight", name)
-        parameter, out = _EXPERT.sub("", weight), out.detach()
+        weight, parameter, out = weight_name(name), parameter_name(name), out.detach()
         master, storage = (
             self._masters[parameter],
             self._groups[parameter].storage if parameter in self._groups else None,
         )
         if storage in (Storage.FP8, Storage.FP4):
             if name not in self._last:
-                expert = _EXPERT.search(name)
-                matrix = master[int(expert[1]) : int(expert[1]) + 1][0] if expert else master[:]
+                expert = expert_number(name)
+                matrix = master[:] if expert is None else master[expert : expert + 1][0]
                 self._last = dict(_stored(weight, storage, matrix))
             out.copy_(self._last[name][start:stop])
             return
@@ -114,10 +111,9 @@ def _stored(name: str, storage: Storage | None, master: Tensor) -> Iterator[tupl
         return
     piece = len(master) if storage is Storage.FP8 else max(1, PIECE_VALUES // master[0].numel())
     pieces = zip(*(quantise(storage, rows) for rows in master.split(piece)), strict=True)
-    for suffix, parts in zip(("weight", "scale"), pieces, strict=True):
-        matrix, whole = name.removesuffix(".weight"), torch.cat(parts)
+    for stored, parts in zip((name, scale_name(name)), pieces, strict=True):
+        whole = torch.cat(parts)
         if master.dim() == 2:
-            yield f"{matrix}.{suffix}", whole
+            yield stored, whole
         else:
-            stack, _, projection = matrix.rpartition(".")
-            yield from ((f"{stack}.{number}.{projection}.{suffix}", expert) for number, expert in enumerate(whole))
+            yield from ((expert_name(stored, number), expert) for number, expert in enumerate(whole))

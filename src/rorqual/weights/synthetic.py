@@ -8,7 +8,6 @@ That takes from one to four kernels a chunk, and unlike torch's generators it gi
 import functools
 import hashlib
 import math
-import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
@@ -17,6 +16,7 @@ import numpy as np
 import torch
 
 from rorqual.config import Config
+from rorqual.weights.names import expert_name, expert_number, weight_name
 from rorqual.weights.schema import TensorSpec, tensor_specs
 from rorqual.weights.tokenizer import read_tokenizer
 
@@ -115,9 +115,9 @@ class SyntheticSource:
 
     def stored_as(self, name: str) -> str:
         """The first name with the same values. It differs only for an expert that repeats an earlier one."""
-        if (distinct := self.distinct) is None:
+        if self.distinct is None or (number := expert_number(name)) is None:
             return name
-        return re.sub(r"(?<=\.experts\.)\d+", lambda number: str(int(number[0]) % distinct), name)
+        return expert_name(name, number % self.distinct)
 
     def close(self) -> None:
         self._noise.clear()
@@ -134,7 +134,7 @@ class SyntheticSource:
             case "F8_E4M3":
                 return _fill_fp8
             case "F8_E8M0":
-                weight = self._specs[spec.name.removesuffix("scale") + "weight"]
+                weight = self._specs[weight_name(spec.name)]
                 code_rms = _FP4_RMS if weight.dtype == "I8" else _FP8_STD
                 return functools.partial(_fill_scales, _moments(weight)[1] / code_rms)
             case _:

@@ -20,6 +20,7 @@ from rorqual.durable import sync
 from rorqual.errors import CapacityError, ModelError
 from rorqual.weights.calibration import CALIBRATION
 from rorqual.weights.checkpoint import CONFIG, GENERATION_CONFIG, INDEX, Checkpoint
+from rorqual.weights.names import is_scale
 from rorqual.weights.schema import TensorSpec, tensor_specs
 from rorqual.weights.shards import write_shard
 from rorqual.weights.source import Source
@@ -102,7 +103,7 @@ def _shards(specs: list[TensorSpec], shard_bytes: int) -> list[list[TensorSpec]]
     shards: list[list[TensorSpec]] = []
     size = 0
     for spec in specs:
-        if not shards or (size + spec.nbytes > shard_bytes and not spec.name.endswith(".scale")):
+        if not shards or (size + spec.nbytes > shard_bytes and not is_scale(spec.name)):
             shards.append([])
             size = 0
         shards[-1].append(spec)

@@ -28,6 +28,7 @@ from rorqual.train.groups import Group, Grouping
 from rorqual.train.initialise import GATHERED, RESIDENT, FirstWeights, working_dtype
 from rorqual.train.sharded.trips import DividedExperts, fetch_rows
 from rorqual.train.team import Team
+from rorqual.weights.names import expert_name, scale_name
 from rorqual.weights.numerics import Numerics
 from rorqual.weights.schema import tensor_specs
 from rorqual.weights.source import Source
@@ -135,9 +136,7 @@ class _Reader:
         for target, stored, rows in self._pieces(name, storage, first, out):
             values = self._read(stored, rows, out.device)
             if storage not in (None, Storage.BF16):
-                values = dequantise(
-                    storage, values, self._read(stored.removesuffix("weight") + "scale", rows, out.device)
-                )
+                values = dequantise(storage, values, self._read(scale_name(stored), rows, out.device))
             if not target.copy_(values).isfinite().all():
                 raise ModelError(f"{self._source.name} is damaged: {stored} is not finite. Fetch it again.")
 
@@ -145,9 +144,8 @@ class _Reader:
         self, name: str, storage: Storage | None, first: int, out: Tensor
     ) -> Iterator[tuple[Tensor, str, range | None]]:
         if storage is Storage.FP4:
-            stack, projection, _ = name.rsplit(".", 2)
             for number, expert in enumerate(out.unbind(), first):
-                yield expert, f"{stack}.{number}.{projection}.weight", None
+                yield expert, expert_name(name, number), None
         elif storage is Storage.FP8_ROW:
             piece = max(1, PIECE_VALUES // out.shape[1])
             for start in range(0, len(out), piece):
