@@ -4,12 +4,13 @@ import base64
 import json
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import openai
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from engines import GOLDEN
-from turns import both_ways, last_prompt, quick_server
+from turns import VERDICT, both_ways, calls, last_prompt, quick_server
 
 # The SDK marks its client of /v1/completions as deprecated.
 pytestmark = [pytest.mark.timeout(120), pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")]
@@ -174,6 +175,45 @@ def test_a_schema_and_a_named_call_are_enforced(served, client):
     tools = [{"type": "function", "function": function}]
     reply = chat(client, False, tools=tools, tool_choice=named, parallel_tool_calls=False, max_tokens=200)
     assert [json.loads(call.function.arguments) for call in reply.choices[0].message.tool_calls] == [{"a": 7}]
+
+
+def allowing(mode, *tools):
+    return {"type": "allowed_tools", "allowed_tools": {"mode": mode, "tools": list(tools)}}
+
+
+def test_only_allowed_tools_can_be_called_and_the_prompt_shows_all(served, client):
+    pick = {"type": "function", "function": {"name": "pick", "parameters": VERDICT}}
+    options = {"tools": [*TOOLS, pick], "parallel_tool_calls": False, "seed": 0}
+    chat(client, False, tools=[*TOOLS, pick], max_tokens=1)
+    prompt = last_prompt(served)
+    reply = chat(client, False, tool_choice=allowing("required", pick), max_tokens=200, **options)
+    (call,) = reply.choices[0].message.tool_calls
+    assert call.function.name == "pick" and json.loads(call.function.arguments).keys() == {"verdict"}
+    assert last_prompt(served) == prompt
+
+    def may_say(choice, text):
+        answer = served.engine._prepare(HELLO, served.engine._options({"tool_choice": choice}), [*TOOLS, pick])
+        ids = served.tokenizer.encode(text)
+        masks = np.zeros((len(ids) + 1, -(-served.engine.info.config.vocab_size // 32)), np.int32)
+        return answer.sequence.request.constraint.fill(masks, ids) == len(ids)
+
+    shell, verdict = ("On it." + calls(*[(name, {"verdict": "guilty"})] * 2) for name in ("sh", "pick"))
+    assert may_say(allowing("auto", pick), verdict) and not may_say(allowing("auto", pick), shell)
+    assert may_say(allowing("auto"), "On it.") and not may_say(allowing("auto"), verdict)
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"tool_choice": allowing("auto", {"type": "function", "function": {"name": "rm"}})}, "names 'rm'"),
+        ({"tool_choice": allowing("auto", {"name": "sh"})}, "tool_choice.allowed_tools.tools[0] must have"),
+        ({"tool_choice": allowing("required")}, "its tools are empty"),
+        ({"tool_choice": allowing("none", *TOOLS)}, "tool_choice.allowed_tools must have"),
+    ],
+)
+def test_a_bad_choice_or_tool_is_refused_by_its_place(served, options, cause):
+    reply = served.http.post("/v1/chat/completions", json={"messages": HELLO, "tools": TOOLS} | options)
+    assert reply.status_code == 400 and cause in reply.json()["error"]["message"]
 
 
 def test_no_spelling_in_a_message_becomes_a_control_token(served, client):

@@ -47,7 +47,7 @@ def build_conversation(
     if not isinstance(thinking, bool):
         raise RequestError(f"thinking must be True or False, not {thinking!r:.80}.")
     try:
-        turns = [_message(message, where) for where, message in _objects(messages, "messages", MAX_MESSAGES)]
+        turns = [_message(message, where) for where, message in objects(messages, "messages", MAX_MESSAGES)]
         _check_order(turns)
         return recipe.Conversation(
             turns,
@@ -64,7 +64,7 @@ def build_conversation(
 
 def define_tools(tools: object) -> list[recipe.ToolDefinition]:
     """This is also what checks them."""
-    return [_tool(tool, where) for where, tool in _objects(tools, "tools", MAX_TOOLS)]
+    return [_tool(tool, where) for where, tool in objects(tools, "tools", MAX_TOOLS)]
 
 
 def _effort(effort: object, thinking: bool) -> Any:
@@ -105,7 +105,7 @@ def _message(message: Mapping[str, Any], where: str) -> recipe.Message:
         )
     if role in ("system", "developer"):
         late = message["tools"] if isinstance(message.get("tools"), LateTools) else None
-        defined = [_tool(tool, at) for at, tool in _objects(late, f"{where}.tools", MAX_TOOLS)]
+        defined = [_tool(tool, at) for at, tool in objects(late, f"{where}.tools", MAX_TOOLS)]
         return recipe.SystemMessage(text, images, defined or None, image_token=IMAGE_MARKER)
     if images:
         raise RequestError(f"{where} has an image, which the {role} role can't have. Put it in a user message.")
@@ -118,7 +118,7 @@ def _message(message: Mapping[str, Any], where: str) -> recipe.Message:
         raise RequestError(f"{where}.prefix must be True or False, not {message['prefix']!r:.80}.")
     text = text or _optional_text(message, "refusal", where) or ""
     reasoning = _optional_text(message, "reasoning_content", where) or _optional_text(message, "reasoning", where)
-    calls = [_tool_call(call, at) for at, call in _objects(message.get("tool_calls"), f"{where}.tool_calls", MAX_TOOLS)]
+    calls = [_tool_call(call, at) for at, call in objects(message.get("tool_calls"), f"{where}.tool_calls", MAX_TOOLS)]
     return recipe.AssistantMessage(text, reasoning or "", calls or None, prefix=bool(message.get("prefix")))
 
 
@@ -129,7 +129,7 @@ def _content(content: object, where: str) -> tuple[str, list[recipe.ImageSource]
         raise RequestError(f"{where} must be a string or a list of parts, not {type(content).__name__}.")
     texts = []
     images: list[recipe.ImageSource] = []
-    for at, part in _objects(content, where, MAX_MESSAGES):
+    for at, part in objects(content, where, MAX_MESSAGES):
         if part.get("type") == "text":
             texts.append(check_text(part.get("text"), f"{at}.text"))
         elif part.get("type") == "refusal":
@@ -194,7 +194,7 @@ def named_function(holder: Mapping[str, Any], where: str) -> tuple[str, Mapping[
     return name, function
 
 
-def _objects(items: object, where: str, limit: int) -> list[tuple[str, Mapping[str, Any]]]:
+def objects(items: object, where: str, limit: int) -> list[tuple[str, Mapping[str, Any]]]:
     """The dicts of an optional list, each with its place in the request."""
     if items is None:
         return []

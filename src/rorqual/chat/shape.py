@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from rorqual.chat.messages import json_text, named_function
+from rorqual.chat.messages import MAX_TOOLS, json_text, named_function, objects
 from rorqual.errors import RequestError
 
 _FORMATS = ("text", "json_object", "json_schema")
@@ -44,8 +44,8 @@ class Shape:
     schema: str = _ANY_OBJECT
     """Of an answer that is not text, as JSON."""
     calls: Literal["auto", "none", "required"] = "auto"
-    tool: str | None = None
-    """If the required call is to a named tool."""
+    allowed: tuple[str, ...] | None = None
+    """The only tools that may be called, if the choice names any."""
     parallel: bool = True
 
     @classmethod
@@ -53,19 +53,24 @@ class Shape:
         """From OpenAI's chat-completions options. None is the default."""
         if not isinstance(parallel_tool_calls, bool | None):
             raise RequestError(f"parallel_tool_calls must be True or False, not {parallel_tool_calls!r:.80}.")
-        return cls(**_answer(response_format), **_calls(tool_choice), parallel=parallel_tool_calls is not False)
+        given: dict[str, Any] = {"parallel": parallel_tool_calls is not False}
+        return cls(**given | _answer(response_format) | _calls(tool_choice))
 
     def rule(self, tools: Sequence[Mapping[str, Any]]) -> Rule | None:
         """None if any answer will do. The tools have been checked."""
         functions, required = [tool["function"] for tool in tools], self.calls == "required"
         schema = None if self.answer == "text" or required else self.schema
-        if self.tool is not None and not (functions := [each for each in functions if each["name"] == self.tool]):
-            raise RequestError(f"tool_choice names {self.tool!r:.80}, which is not one of the request's tools.")
+        if self.allowed is not None:
+            allowed = set(self.allowed)
+            if unknown := allowed - {each["name"] for each in functions}:
+                raise RequestError(f"tool_choice names {min(unknown)!r:.80}, which is not one of the request's tools.")
+            functions = [each for each in functions if each["name"] in allowed]
         if required and not functions:
             raise RequestError("tool_choice is required, but the request has no tools.")
         if not functions or self.calls == "none":
-            return Rule(schema) if functions or schema else None
-        if not (schema or required or not self.parallel or any(each.get("strict") for each in functions)):
+            return Rule(schema) if tools or schema else None
+        narrowed = len(functions) < len(tools)
+        if not (schema or required or narrowed or not self.parallel or any(each.get("strict") for each in functions)):
             return None
         held: dict[str, Tool] = {}
         for function in functions:
@@ -74,7 +79,7 @@ class Shape:
             tool = Tool(name, json.dumps(function.get("parameters") or {}) if enforced else _ANY_OBJECT, lark)
             if held.setdefault(name, tool) != tool:
                 raise RequestError(f"Two tools are named {name!r:.80}, so a call's schema is unclear. Rename one.")
-        return Rule(schema, tuple(held.values()), self.parallel and self.tool is None, not (schema or required))
+        return Rule(schema, tuple(held.values()), self.parallel, not (schema or required))
 
 
 def _answer(response_format: object) -> dict[str, Any]:
@@ -102,11 +107,22 @@ def _answer(response_format: object) -> dict[str, Any]:
 
 
 def _calls(tool_choice: object) -> dict[str, Any]:
+    if isinstance(tool_choice, Mapping) and tool_choice.get("type") == "allowed_tools":
+        return _allowed(tool_choice.get("allowed_tools"), "tool_choice.allowed_tools")
     if isinstance(tool_choice, Mapping):
-        return {"calls": "required", "tool": named_function(tool_choice, "tool_choice")[0]}
+        return {"calls": "required", "allowed": (named_function(tool_choice, "tool_choice")[0],), "parallel": False}
     if tool_choice not in (None, "auto", "none", "required"):
         raise RequestError(
             f'tool_choice is {tool_choice!r:.80}. Choose auto, none, required or {{"type": "function", "function": '
             '{"name": ...}}.'
         )
     return {"calls": tool_choice or "auto"}
+
+
+def _allowed(given: object, where: str) -> dict[str, Any]:
+    if not isinstance(given, Mapping) or given.get("mode") not in ("auto", "required") or given.get("tools") is None:
+        raise RequestError(f'{where} must have the form {{"mode": "auto" or "required", "tools": [...]}}.')
+    names = tuple(named_function(tool, at)[0] for at, tool in objects(given["tools"], f"{where}.tools", MAX_TOOLS))
+    if not names and given["mode"] == "required":
+        raise RequestError(f"{where} requires a call, but its tools are empty. List at least one.")
+    return {"calls": given["mode"], "allowed": names}
