@@ -2,15 +2,18 @@
 
 import base64
 import json
+import re
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import openai
+import pydantic
 import pytest
+from openai.types.chat import ChatCompletionMessageToolCallUnion
 from prometheus_client.parser import text_string_to_metric_families
 
 from engines import GOLDEN
-from turns import VERDICT, both_ways, calls, last_prompt, quick_server
+from turns import VERDICT, assert_goes_on, both_ways, calls, last_prompt, quick_server
 
 # The SDK marks its client of /v1/completions as deprecated.
 pytestmark = [pytest.mark.timeout(120), pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")]
@@ -202,9 +205,46 @@ def test_only_allowed_tools_can_be_called_and_the_prompt_shows_all(served, clien
     assert may_say(allowing("auto"), "On it.") and not may_say(allowing("auto"), verdict)
 
 
+def custom(name, **details):
+    return {"type": "custom", "custom": {"name": name, **details}}
+
+
+@both_ways
+def test_a_custom_tools_call_has_plain_input_and_goes_on_in_the_next_prompt(served, client, stream):
+    tools, text = [*TOOLS, custom("patch", description="Edits.", format={"type": "text"})], '+ "x"\n'
+    served.force("On it." + calls(("patch", {"input": text}), ("sh", {"command": "ls"})), "Done.")
+    (choice,) = chat(client, stream, tools=tools).choices
+    made = [call.to_dict() for call in choice.message.tool_calls]
+    patch, shell = map(pydantic.TypeAdapter(ChatCompletionMessageToolCallUnion).validate_python, made)
+    assert (patch.custom.name, patch.custom.input, choice.finish_reason) == ("patch", text, "tool_calls")
+    assert (shell.function.name, json.loads(shell.function.arguments)) == ("sh", {"command": "ls"})
+    results = [{"role": "tool", "tool_call_id": call["id"], "content": "ok"} for call in made]
+    history = [*HELLO, {"role": "assistant", "content": "On it.", "tool_calls": made}, *results]
+    usage = chat(client, stream, history, tools=tools).usage
+    assert_goes_on(*served.sequences[-2:], usage.prompt_tokens_details.cached_tokens)
+    assert (
+        served.http.post("/tokenize", json={"messages": history, "tools": tools}).json()["count"] == usage.prompt_tokens
+    )
+
+
+@pytest.mark.parametrize(
+    ("choice", "syntax", "definition"),
+    [(custom("pin"), "regex", "[0-9]{4}"), (allowing("required", custom("pin")), "lark", "start: /[0-9]{4}/")],
+)
+def test_a_chosen_custom_tools_grammar_is_enforced(served, client, choice, syntax, definition):
+    pin = custom("pin", format={"type": "grammar", "grammar": {"syntax": syntax, "definition": definition}})
+    reply = chat(client, False, tools=[*TOOLS, pin], tool_choice=choice, parallel_tool_calls=False, max_tokens=200)
+    (call,) = reply.choices[0].message.tool_calls
+    assert call.custom.name == "pin" and re.fullmatch("[0-9]{4}", call.custom.input)
+
+
 @pytest.mark.parametrize(
     ("options", "cause"),
     [
+        ({"tools": [{"type": "custom", "name": "patch"}]}, "tools[0].custom.name is missing"),
+        ({"tools": [custom("patch", format={"type": "grammar"})]}, "tools[0].custom.format.grammar.syntax"),
+        ({"tools": [custom("sh"), *TOOLS]}, "tools[1] has the name 'sh'"),
+        ({"messages": [{"role": "assistant", "tool_calls": [custom("a")]}]}, "messages[0].tool_calls[0].custom.input"),
         ({"tool_choice": allowing("auto", {"type": "function", "function": {"name": "rm"}})}, "names 'rm'"),
         ({"tool_choice": allowing("auto", {"name": "sh"})}, "tool_choice.allowed_tools.tools[0] must have"),
         ({"tool_choice": allowing("required")}, "its tools are empty"),

@@ -12,7 +12,11 @@ from rorqual.server.service import SERVICE, Job
 async def tokenize(request: web.Request) -> web.Response:
     body, service = await read_body(request), request.app[SERVICE]
     prompt, spelt = body.get("prompt", str), body.get("return_token_strs", bool)
-    job = Job(**conversation(body)) if prompt is None else Job(prompts=[prompt])
+    if prompt is None:
+        chat, _ = await service.in_worker(conversation, body)
+        job = Job(**chat)
+    else:
+        job = Job(prompts=[prompt])
     body.refuse_rest("model", only=NEUTRAL_FORMAT | {"add_special_tokens": False})
     ids, tokenizer = await service.tokenize(job), service.tokenizer
 

@@ -12,6 +12,7 @@ from rorqual.api.results import Output, Piece
 from rorqual.chat.replies import THINKING_END
 from rorqual.chat.tokenizer import Tokenizer
 from rorqual.server.choices import finite, spelling
+from rorqual.server.custom_tools import input_of
 from rorqual.server.errors import ApiError, openai_shape
 from rorqual.server.responses.request import ResponseRequest
 from rorqual.server.responses.tools import SEARCH, Callee
@@ -138,8 +139,7 @@ class Reply:
             return
         kind, key, text = "function_call", "arguments", arguments
         if callee.kind == "custom":
-            given = json.loads(arguments).get("input")
-            kind, key, text = "custom_tool_call", "input", given if isinstance(given, str) else arguments
+            kind, key, text = "custom_tool_call", "input", input_of(arguments)
         item |= {"type": kind, "name": callee.name} | ({"namespace": callee.namespace} if callee.namespace else {})
         place = {"item_id": item["id"], "output_index": len(self.response["output"])}
         yield self._item_event("added", item | {"status": "in_progress", key: ""})

@@ -1,10 +1,9 @@
 """Shows every kind of tool to the model as a function, and remembers what kind of item a call to each must become."""
 
 from dataclasses import dataclass
-from typing import Any
 
-from rorqual.chat.shape import Lark
 from rorqual.server.body import Fields
+from rorqual.server.custom_tools import free_form
 from rorqual.server.errors import BadRequest
 from rorqual.server.transcript import Tool, Transcript, function_tool, one_of
 
@@ -72,24 +71,9 @@ class Toolbox:
         self._transcript.repeat(len(about) + len(namespace or ""), tool.where)
         description = "\n".join(filter(None, (about, tool.get("description", str))))
         if kind == "custom":
-            arguments = _free_form(tool.inner("format"))
+            arguments = free_form(tool.inner("format"))
         else:
             arguments = {"parameters": tool.get("parameters", dict) or {}, "strict": bool(tool.get("strict", bool))}
         deferred = bool(tool.get("defer_loading", bool))
         tool.refuse_rest("output_schema", only={"allowed_callers": ["direct"]})
         return function_tool(name, description, tool.where, **arguments), deferred
-
-
-def _free_form(form: Fields) -> dict[str, Any]:
-    """A custom tool's one parameter, and what holds it."""
-    text, lark = {"type": "string", "description": "The tool's whole input, as plain text."}, None
-    if strict := form.choice("type", ("text", "grammar")) == "grammar":
-        syntax, definition = one_of(form, "syntax", "lark", "regex"), form.need("definition", str)
-        if syntax == "regex":
-            text["pattern"] = f"^(?:{definition})$"
-        else:
-            text["description"] += f" It must follow this Lark grammar:\n{definition}"
-            lark = Lark(definition)
-    form.refuse_rest()
-    schema = {"type": "object", "properties": {"input": text}, "required": ["input"], "additionalProperties": False}
-    return {"parameters": schema, "strict": strict, "grammar": lark}
