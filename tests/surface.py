@@ -112,6 +112,9 @@ def server():
                 yield from (f"{path} takes .{fields.place(name)}" for name in names)
             assert reply.status_code == 200, reply.text
             yield from _keys(f"{path} gives", reply.json())
+        stored = served.http.post("/v1/responses", json={"input": "Hello", "max_output_tokens": 1}).json()["id"]
+        listing = "/v1/responses/{id}/input_items"
+        yield from _keys(f"{listing} gives", served.http.get(listing.format(id=stored)).json())
         for path in "/health", "/status", "/v1/models":
             yield from _keys(f"{path} gives", served.http.get(path).json())
         for family in text_string_to_metric_families(served.http.get("/metrics").text):

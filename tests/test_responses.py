@@ -8,7 +8,7 @@ import jsonschema
 import openai
 import pydantic
 import pytest
-from openai.types.responses import Response, ResponseStreamEvent
+from openai.types.responses import Response, ResponseItemList, ResponseStreamEvent
 
 from rorqual.server.errors import NotFound, Unavailable
 from rorqual.server.responses import store
@@ -270,6 +270,52 @@ def test_only_a_stored_response_can_be_fetched_or_continued(server, client):
         with pytest.raises(openai.BadRequestError) as refusal:
             ask(client, False, previous_response_id=response.id)
         assert refusal.value.code == "previous_response_not_found"
+
+
+def test_input_items_have_the_apis_types_however_they_were_given(server, client):
+    given = [
+        {"type": "additional_tools", "tools": [SHELL]},
+        {"role": "developer", "content": "Be kind.", "type": None},
+        {"role": "user", "content": [{"type": "text", "text": "Look."}, image("red") | {"detail": None}]},
+        {"type": "reasoning", "content": "Hmm."},
+        {"role": "assistant", "content": "On it."},
+        {"type": "function_call", "call_id": "1", "name": "sh", "arguments": "{}", "id": "fc_mine"},
+        {"type": "custom_tool_call", "call_id": "2", "name": "patch", "input": "+", "id": "fc_mine"},
+        {"type": "tool_search_call", "call_id": "3", "arguments": {}},
+        {"type": "function_call_output", "call_id": "1", "output": [{"type": "output_text", "text": "a.txt"}]},
+        {"type": "custom_tool_call_output", "call_id": "2", "output": "ok"},
+        {"type": "tool_search_output", "call_id": "3"},
+    ]
+    server.force("Done.")
+    response = ask(client, False, given, instructions="Unlisted.")
+    items = ResponseItemList.model_validate(client.responses.input_items.list(response.id, order="asc").to_dict()).data
+    assert [item.type for item in items] == [item.get("type") or "message" for item in given]
+    assert [item.content[0].text for item in items[1:5]] == ["Be kind.", "Look.", "Hmm.", "On it."]
+    assert (items[2].content[1].image_url, items[8].output[0].text) == (image("red")["image_url"], "a.txt")
+    assert items[5].id == "fc_mine" and len({item.id for item in items}) == len(given)
+    prompt = last_prompt(server)
+    assert rendered(server, input=[item.to_dict() for item in items], instructions="Unlisted.") == prompt
+
+
+def test_input_items_come_in_pages_newest_first_with_those_of_earlier_responses(server, client):
+    server.force("One.", "Two.")
+    first = ask(client, False, "A")
+    second = ask(client, False, [said("user", text) for text in "BCD"], previous_response_id=first.id)
+    page = client.responses.input_items.list(second.id, limit=2)
+    assert (page.first_id, page.last_id, page.has_more) == (page.data[0].id, page.data[1].id, True)
+    items = list(page)
+    assert [item.content[0].text for item in items] == ["D", "C", "B", "One.", "A"] and items[3].id == first.output[
+        0
+    ].id
+    assert list(client.responses.input_items.list(second.id, order="asc", after=items[2].id, limit=1)) == items[1::-1]
+    last = client.responses.input_items.list(second.id, after=items[-1].id)
+    assert (last.data, last.has_more) == ([], False)
+    for name, value in ("limit", 0), ("limit", 101), ("limit", "x"), ("order", "up"), ("after", "msg_0"):
+        with pytest.raises(openai.NotFoundError if name == "after" else openai.BadRequestError) as refusal:
+            client.responses.input_items.list(second.id, **{name: value})
+        assert refusal.value.param == name
+    with pytest.raises(openai.NotFoundError):
+        client.responses.input_items.list("resp_0")
 
 
 @pytest.mark.parametrize(("limit", "value"), [("MAX_RESPONSES", 2), ("MAX_BYTES", 2500)])

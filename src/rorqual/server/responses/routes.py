@@ -9,6 +9,7 @@ from aiohttp import web
 from rorqual.server.body import read_body
 from rorqual.server.errors import BadRequest
 from rorqual.server.events import EventStream, event
+from rorqual.server.responses.listing import list_inputs
 from rorqual.server.responses.reply import Event, Reply
 from rorqual.server.responses.request import ResponseRequest, read_request
 from rorqual.server.responses.store import STORE
@@ -44,6 +45,13 @@ async def get_response(request: web.Request) -> web.Response:
     return web.json_response(text=request.app[STORE].response(request.match_info["id"]))
 
 
+async def list_input_items(request: web.Request) -> web.Response:
+    def reply() -> web.Response:
+        return web.json_response(list_inputs(request.app[STORE], request.match_info["id"], request.query))
+
+    return await request.app[SERVICE].in_worker(reply)
+
+
 async def delete_response(request: web.Request) -> web.Response:
     request.app[STORE].delete(request.match_info["id"])
     return web.json_response({"id": request.match_info["id"], "object": "response", "deleted": True})
@@ -66,5 +74,6 @@ def _encode(numbers: Iterator[int], events: Iterable[Event]) -> bytes:
 ROUTES = [
     web.post("/v1/responses", create_response),
     web.get("/v1/responses/{id}", get_response),
+    web.get("/v1/responses/{id}/input_items", list_input_items),
     web.delete("/v1/responses/{id}", delete_response),
 ]

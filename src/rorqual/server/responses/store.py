@@ -64,6 +64,12 @@ class Store:
             raise PreviousResponseNotFound(str(error), "previous_response_id") from None
         return items
 
+    def inputs(self, response_id: str) -> list[Any]:
+        """The items before this response's output."""
+        entry = self._use(response_id)
+        items: list[Any] = json.loads(entry.items)
+        return items[: len(items) - len(entry.outputs)]
+
     def item(self, item_id: str, where: str) -> str:
         """An output item, as JSON."""
         with self._lock:
