@@ -93,6 +93,7 @@ def server():
         },
         "/v1/completions": {"prompt": "Hello", "max_tokens": 2, "logprobs": 0},
         "/v1/responses": {"input": "Hello", "tools": [{"type": "function", **tool}], "reasoning": {"effort": "low"}},
+        "/v1/responses/input_tokens": {"input": "Hello"},
         "/v1/messages": {
             "messages": messages,
             "max_tokens": 99,

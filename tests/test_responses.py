@@ -338,6 +338,24 @@ def test_a_prompt_that_is_too_long_gets_the_code_that_codex_compacts_on(client, 
     assert refusal.value.code == "context_length_exceeded"
 
 
+def test_counting_input_tokens_gives_a_responses_usage_and_runs_nothing(server, client):
+    server.force("One.", "</think>{}")
+    options = {
+        "previous_response_id": ask(client, False).id,
+        "instructions": "Be kind.",
+        "tools": [SHELL, PATCH],
+        "reasoning": {"effort": "max"},
+        "text": {"format": {"type": "json_schema", "name": "v", "schema": VERDICT}, "verbosity": "low"},
+    }
+    given, ran = [{"role": "user", "content": [image("red")]}], len(server.sequences)
+    counted = client.responses.input_tokens.count(model="any", input=given, **options)
+    assert counted.object == "response.input_tokens" and len(server.sequences) == ran
+    assert counted.input_tokens == ask(client, False, given, **options).usage.input_tokens
+    assert client.responses.input_tokens.count(input="word " * 5000).input_tokens > server.engine.info.max_model_len
+    with pytest.raises(openai.BadRequestError, match=r"tools\[0\]\.name"):
+        client.responses.input_tokens.count(input="Hello", tools=[SHELL | {"name": "<"}])
+
+
 REFUSALS = [
     ({"input": []}, "input is empty"),
     ({"input": 3}, "input must be"),

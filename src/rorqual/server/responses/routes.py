@@ -39,6 +39,14 @@ async def create_response(request: web.Request) -> web.StreamResponse:
             return stream.response
 
 
+async def count_input_tokens(request: web.Request) -> web.Response:
+    service = request.app[SERVICE]
+    asked = await service.in_worker(read_request, await read_body(request), request.app[STORE])
+    with request_places(asked.job):
+        tokens = len(await service.tokenize(asked.job))
+    return web.json_response({"object": "response.input_tokens", "input_tokens": tokens})
+
+
 async def get_response(request: web.Request) -> web.Response:
     if request.query.get("stream", "false") != "false":
         raise BadRequest("A stored response can't be streamed again. Leave stream out.", "stream")
@@ -73,6 +81,7 @@ def _encode(numbers: Iterator[int], events: Iterable[Event]) -> bytes:
 
 ROUTES = [
     web.post("/v1/responses", create_response),
+    web.post("/v1/responses/input_tokens", count_input_tokens),
     web.get("/v1/responses/{id}", get_response),
     web.get("/v1/responses/{id}/input_items", list_input_items),
     web.delete("/v1/responses/{id}", delete_response),
