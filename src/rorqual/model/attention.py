@@ -6,6 +6,8 @@
 | Full    | writes its own          | makes one  |
 | Reindex | the latest Full layer's | makes one  |
 | Reuse   | the latest Full layer's | the latest |
+
+Main entries are kept in FP4, rounded after their rotation (report §2.4.4).
 """
 
 import torch

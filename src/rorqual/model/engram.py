@@ -1,4 +1,7 @@
-"""Engram: a large table of n-gram embeddings, added to the streams before a layer's attention."""
+"""Engram: a large table of n-gram embeddings, added to the streams before a layer's attention.
+
+The table is FP8 (report §3.1.3). Unlike the original Engram, it is followed by no convolution.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass

@@ -1,4 +1,7 @@
-"""The mixture of experts: a few routed experts for each token, and one that all tokens share."""
+"""The mixture of experts: a few routed experts for each token, and one that all tokens share.
+
+A router selects with a bias, one for text and one for images, and weighs the experts without it (report §2.1.1).
+"""
 
 import torch
 from torch import Tensor, nn

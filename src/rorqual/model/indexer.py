@@ -1,7 +1,7 @@
 """The indexer: which main entries each token attends to.
 
 Full and Reindex layers score the latest Full layer's keys with their own queries, and keep the best. One layer also
-builds a pool of the best blocks, and every indexer above it scores only that pool.
+builds a pool of the best blocks, and every indexer above it scores only that pool (report §2.3.2).
 
 A choice has no gradient, so an indexer is trained by a loss of its own. Its inputs are detached to keep that loss out
 of the rest of the model.

@@ -1,7 +1,8 @@
-"""DeepSeek-V4.1, top to bottom.
+"""DeepSeek-V4.1, top to bottom. "The report" in this folder is its technical report, arXiv 2609.19969.
 
 Training, the CPU and the GPU all run `Transformer.run`. They differ only in the step that it is handed, which brings
-the kernels and the memory.
+the kernels and the memory. A step with a `tail` runs the decoder only on a prompt's end, which is bounded replay
+(report §3.2.2).
 """
 
 from collections.abc import Callable, Sequence

@@ -1,6 +1,7 @@
 """The vision transformer, and the aligner that turns its patches into the language model's embeddings.
 
 Nothing here is quantised or cached, so it is plain PyTorch on every device. No image sees another.
+The transformer is first trained without this language model (report §4.2.2).
 """
 
 import torch
