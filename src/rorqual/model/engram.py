@@ -3,9 +3,6 @@
 The table is FP8 (report §3.1.3). Unlike the original Engram, it is followed by no convolution.
 """
 
-from collections.abc import Callable
-from dataclasses import dataclass
-
 import torch
 from torch import Tensor, nn
 
@@ -14,21 +11,6 @@ from rorqual.config import Config
 from rorqual.formats import Matrix, Storage
 from rorqual.kernels.engram import IMAGE_CLASS
 from rorqual.model.ngrams import hash_constants
-
-
-@dataclass(frozen=True)
-class StagedRows:
-    """Stands for a step's rows of a table that is not in memory. Like them, it is indexed by token."""
-
-    places: Tensor
-    """int64 [tokens, columns]: where the rows will be in `Engram.embed`, which is then only a staging table."""
-    wait: Callable[[], None]
-
-    def __len__(self) -> int:
-        return len(self.places)
-
-    def __getitem__(self, tokens: Tensor | slice) -> "StagedRows":
-        return StagedRows(self.places[tokens], self.wait)
 
 
 class NgramHasher(nn.Module):
@@ -42,8 +24,6 @@ class NgramHasher(nn.Module):
     def __init__(self, config: Config, classes: Tensor) -> None:
         super().__init__()
         self.pad_class = int(classes[config.engram_pad_token_id])
-        self.stage: Callable[[list[Tensor], Step], list[StagedRows]] | None = None
-        """If the tables are not in memory, this starts to bring each one's rows; see `offload/rows.py`."""
         self.register_buffer("classes", classes, persistent=False)
         with torch.device(classes.device):
             constants = zip(*(hash_constants(config, layer) for layer in config.engram_layer_ids), strict=True)
@@ -53,15 +33,14 @@ class NgramHasher(nn.Module):
     def classes_of(self, token_ids: Tensor, is_image: Tensor) -> Tensor:
         return self.classes.index_select(0, token_ids).masked_fill_(is_image != 0, IMAGE_CLASS)
 
-    def forward(self, token_ids: Tensor, step: Step) -> dict[int, Tensor | StagedRows]:
+    def forward(self, token_ids: Tensor, step: Step) -> dict[int, Tensor]:
         """For each Engram layer, the rows that each token reads: int64 [tokens, columns]."""
         ring, history = step.memory.rings.history, step.memory.history
         history[ring.first_fresh : ring.first_fresh + len(step)] = self.classes_of(token_ids, step.tokens.is_image)
         recent = step.ops.look_back(ring, step.uncut_tokens, step.config.engram_max_ngram_size)
         constants = zip(self.multipliers, self.primes, self.offsets, strict=True)
         rows = [step.ops.hash_ngrams(history, recent, layer, self.pad_class) for layer in constants]
-        found = rows if self.stage is None else self.stage(rows, step)
-        return dict(zip(step.config.engram_layer_ids, found, strict=True))
+        return dict(zip(step.config.engram_layer_ids, rows, strict=True))
 
 
 class Engram(nn.Module):
@@ -74,11 +53,8 @@ class Engram(nn.Module):
         self.q_weight = nn.Parameter(torch.ones(streams, width))
         self.k_weight = nn.Parameter(torch.ones(streams, width))
 
-    def forward(self, streams: Tensor, rows: Tensor | StagedRows, step: Step) -> Tensor:
+    def forward(self, streams: Tensor, rows: Tensor, step: Step) -> Tensor:
         """[tokens, streams, width] to the same."""
-        if isinstance(rows, StagedRows):
-            rows.wait()
-            rows = rows.places
         ops, gains = step.ops, (self.q_weight, self.k_weight)
         memory = ops.linear(ops.fetch_rows(self.embed, rows, streams.dtype), self.wkv)
         memory = memory.unflatten(1, (-1, streams.shape[-1]))

@@ -10,8 +10,9 @@ lane taken all the same asks for its rows again.
 import contextlib
 import functools
 from collections import Counter
-from collections.abc import Mapping
-from typing import NamedTuple
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -21,7 +22,7 @@ from rorqual.config import Config
 from rorqual.errors import CapacityError, ModelError
 from rorqual.formats import Q8, Matrix, Storage
 from rorqual.kernels.pauses import pause
-from rorqual.model.engram import Engram, StagedRows
+from rorqual.model.engram import Engram, NgramHasher
 from rorqual.model.transformer import Transformer
 from rorqual.offload.files import ALIGNMENT, ShardFiles
 from rorqual.offload.queues import Bytes, aligned_bytes
@@ -53,6 +54,36 @@ class Counts(NamedTuple):
     reads: int
 
 
+@dataclass(frozen=True)
+class StagedRows:
+    """Stands for a step's rows of a table on their way from the hasher to its layer. It too is indexed by token."""
+
+    places: Tensor
+    """int64 [tokens, columns]: where the rows will be in the staging table."""
+    wait: Callable[[], None]
+
+    def __len__(self) -> int:
+        return len(self.places)
+
+    def __getitem__(self, tokens: Tensor | slice) -> "StagedRows":
+        return StagedRows(self.places[tokens], self.wait)
+
+
+class StagingHasher(NgramHasher):
+    stage: Callable[[list[Tensor], Step], list[StagedRows]]
+    """Starts to bring each table's rows."""
+
+    def forward(self, token_ids: Tensor, step: Step) -> dict[int, StagedRows]:  # type: ignore[override]
+        rows = super().forward(token_ids, step)
+        return dict(zip(rows, self.stage(list(rows.values()), step), strict=True))
+
+
+class _StagedEngram(Engram):
+    def forward(self, streams: Tensor, rows: StagedRows, step: Step) -> Tensor:  # type: ignore[override]
+        rows.wait()
+        return super().forward(streams, rows.places, step)
+
+
 def table_names(config: Config) -> list[str]:
     """The tensors that the loader leaves out, and whose extents `attach` needs."""
     return [_name(layer, part) for layer in config.engram_layer_ids for part in ("weight", "scale")]
@@ -75,8 +106,9 @@ def attach(model: Transformer, extents: Mapping[str, Extent], ram_bytes: int, st
     for layer, staging in zip(model.config.engram_layer_ids, supply.staging, strict=True):
         engram = model.layers[layer].engram
         assert isinstance(engram, Engram)
-        engram.embed = staging
-    model.hasher.stage = supply.stage
+        engram.__class__, engram.embed = _StagedEngram, staging
+    model.hasher.__class__ = StagingHasher
+    cast(StagingHasher, model.hasher).stage = supply.stage
     return supply
 
 

@@ -20,6 +20,7 @@ from rorqual.model.engram import Engram
 from rorqual.model.experts import Experts, MixtureOfExperts
 from rorqual.model.layer import Layer
 from rorqual.model.transformer import Transformer
+from rorqual.offload.rows import StagingHasher
 from rorqual.parallel.group import Group
 from rorqual.parallel.split import Split
 
@@ -58,8 +59,8 @@ class RankTransformer(Transformer):
         """After loading, since offloading puts modules of its own in the places of experts and tables."""
         for ffn in [module for module in self.modules() if isinstance(module, MixtureOfExperts)]:
             ffn.experts = SummedExperts(ffn.experts, ffn.gate.rows, self._group, self.device)
-        if self.hasher is not None and (stage := self.hasher.stage) is not None:
-            columns = self.config.engram_columns
+        if isinstance(self.hasher, StagingHasher):
+            stage, columns = self.hasher.stage, self.config.engram_columns
             own = Split(self._group.rank, self._group.size).own(columns)
             others = torch.tensor([column not in own for column in range(columns)], device=self.device)
             self.hasher.stage = lambda tables, step: stage([rows.masked_fill(others, -1) for rows in tables], step)
