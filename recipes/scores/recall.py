@@ -14,6 +14,7 @@ from recipes.public.cleaning import sentences
 from recipes.records import Record, assistant, system, user
 from recipes.scores.chat import QUESTIONS
 from recipes.scores.subject import Subject, share, show
+from rorqual.api.inside import engine_around
 from rorqual.engine.plan import Limits, make_plan
 from rorqual.evaluation.scores import tokenizer_of
 
@@ -82,7 +83,7 @@ def without_global_attention(subject: Subject) -> dict:
 
         loader = dataclasses.replace(loader, numerics=dataclasses.replace(loader.numerics, ops=Windowed()))
         plan = make_plan(loader, Limits(info.max_model_len, info.max_num_seqs))
-        with rorqual.Engine._of(loader.load(), plan, tokenizer_of(subject.engine)) as engine:
+        with engine_around(loader.load(), plan, tokenizer_of(subject.engine)) as engine:
             return _score(engine, list(_cases(subject, 1 if subject.quick else 4)))
 
 

@@ -65,7 +65,7 @@ class Prompts:
         constraint = self._constraint(options)
         if self.tokenizer is None and not options.stop:
             return self._answer(prompt, {}, options, None, constraint)
-        parser = partial(CompletionParser, self._need_tokenizer("stop strings"), options.stop)
+        parser = partial(CompletionParser, self.need_tokenizer("stop strings"), options.stop)
         return self._answer(prompt, {}, options, parser, constraint)
 
     def chat(self, messages: Any, options: Options, **format_options: Any) -> Answer:
@@ -74,18 +74,18 @@ class Prompts:
 
     def encode(self, text: str, limit: int) -> list[int]:
         """A text far beyond `limit` tokens is refused, as in `render`."""
-        tokenizer = self._need_tokenizer("text")
+        tokenizer = self.need_tokenizer("text")
         tokenizer.refuse_far_beyond(text, limit)
         return tokenizer.encode(text)
 
     def render(self, messages: Any, options: Options, limit: int, **format_options: Any) -> ChatPrompt:
-        form = ChatFormat(self._need_tokenizer("messages"), self.config)
+        form = ChatFormat(self.need_tokenizer("messages"), self.config)
         return form.render(messages, shape=options.shape, limit=limit, **format_options)
 
     def reply(self, prompt: ChatPrompt, options: Options, tools: Any) -> Answer:
         placed = zip(prompt.image_starts, prompt.images, strict=True)
         images = {range(start, start + image.span_length): image for start, image in placed}
-        parser = partial(ReplyParser, self._need_tokenizer("messages"), prompt, options.stop)
+        parser = partial(ReplyParser, self.need_tokenizer("messages"), prompt, options.stop)
         constraint = self._constraint(options, prompt, tools)
         return self._answer(prompt.token_ids, images, options, parser, constraint, prompt.system_tokens)
 
@@ -107,7 +107,7 @@ class Prompts:
     def _constraints(self) -> "Constraints":
         from rorqual.chat.constraints import Constraints
 
-        return Constraints(self._need_tokenizer("response_format"), self.config.vocab_size, self.config.eos_token_id)
+        return Constraints(self.need_tokenizer("response_format"), self.config.vocab_size, self.config.eos_token_id)
 
     def _answer(
         self,
@@ -158,7 +158,7 @@ class Prompts:
     def _could_be_longer(self) -> bool:
         return self.context_tokens < self.config.max_position_embeddings
 
-    def _need_tokenizer(self, what: str) -> Tokenizer:
+    def need_tokenizer(self, what: str) -> Tokenizer:
         if self.tokenizer is None:
             raise RequestError(
                 f"This model has no tokenizer, so it can't take {what}. Give tokenizer (--tokenizer), or use token ids."

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
 
 def with_progress(engine: Engine, stream: Stream) -> Iterator[Piece]:
     """The stream's pieces. Until the first, a prompt of several steps has a progress bar."""
+    from rorqual.api.inside import Inside
     from rorqual.progress import progress_bar
 
     _, prompt_tokens = stream._prefill_progress
@@ -28,11 +29,11 @@ def with_progress(engine: Engine, stream: Stream) -> Iterator[Piece]:
                 advance(done - shown)
                 shown = done
 
-            engine._observe_steps(catch_up)
+            Inside(engine).observe_steps(catch_up)
             try:
                 first = next(stream)
             finally:
-                engine._observe_steps(None)
+                Inside(engine).observe_steps(None)
         yield first
     yield from stream
 

@@ -34,7 +34,7 @@ def evaluate(
     from rorqual.evaluation.scores import Data, passage_tokens, score, tokenizer_of
 
     checked = Data.of([Path(path) for path in (*data, *(more or ()))])
-    with options.start(lambda prompts, _: prompts._need_tokenizer("text"), measuring=True) as engine:
+    with options.start(lambda prompts, _: prompts.need_tokenizer("text"), measuring=True) as engine:
         total = score(engine, checked)
         info, tokenizer, most_tokens = engine.info, tokenizer_of(engine), passage_tokens(engine)
     del engine

@@ -62,10 +62,12 @@ def generate(
         checked = prompts.options(sampling.for_engine(synthetic=synthetic) | scores)
         prepared.append(prompts.prepare(request, checked, **chat.for_engine()))
 
+    from rorqual.api.inside import Inside
+
     with options.start(prepare) as engine:
         for each in images:  # A checkpoint without an index shows only as it loads that it has no vision encoder.
             each.check(engine.info.config)
-        pieces = answers.with_progress(engine, engine._stream(prepared.pop()))
+        pieces = answers.with_progress(engine, Inside(engine).stream(prepared.pop()))
         if as_json:
             output = next(piece.output for piece in pieces if piece.output is not None)
             terminal.write_json(_document(output, engine.info))

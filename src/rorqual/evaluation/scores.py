@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from rorqual.api.engine import Engine
+from rorqual.api.inside import Inside
 from rorqual.api.streams import Stream
 from rorqual.chat.tokenizer import Tokenizer
 from rorqual.errors import DataError, RequestError
@@ -80,7 +81,7 @@ def score(engine: Engine, data: Data) -> Score:
 
 
 def tokenizer_of(engine: Engine) -> Tokenizer:
-    return engine._prompts._need_tokenizer("text")
+    return Inside(engine).prompts.need_tokenizer("text")
 
 
 def passage_tokens(engine: Engine) -> int:

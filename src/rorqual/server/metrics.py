@@ -8,6 +8,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from rorqual.api.engine import Engine
+from rorqual.api.inside import Inside
 from rorqual.engine.sequence import Sequence
 
 _SECONDS = tuple(float(f"{digit}e{power}") for power in range(-3, 3) for digit in (1, 2, 5))
@@ -39,7 +40,7 @@ class Metrics(Collector):
             self._per_token.observe((sequence.last_token_at - sequence.first_token_at) / (tokens - 1))
 
     def collect(self) -> Iterator[Metric]:
-        status = self._engine._status()
+        status = Inside(self._engine).status()
         totals, tiers = status.totals, status.tiers
         for name, text, value in (
             ("prompt", "Tokens of prompts, cached or not.", self.prompt_tokens),

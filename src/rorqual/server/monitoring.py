@@ -13,7 +13,7 @@ from rorqual.server.service import SERVICE, Service
 async def health(request: web.Request) -> web.Response:
     """It needs no key, so the cause of a fault is left to `/status` and the log."""
     service = request.app[SERVICE]
-    state = "draining" if service.draining else "ok" if service.engine._status().fault is None else "failed"
+    state = "draining" if service.draining else "ok" if service.inside.status().fault is None else "failed"
     return web.json_response({"status": state}, status=200 if state == "ok" else 503)
 
 
@@ -34,7 +34,7 @@ async def status(request: web.Request) -> web.Response:
             "bytes_per_token": (info.pool_bytes + info.page_table_bytes) / info.cache_tokens,
             "vision": info.config.vision is not None,
             "speculating": info.speculating,
-            **dataclasses.asdict(service.engine._status()),
+            **dataclasses.asdict(service.inside.status()),
             "prompt_tokens": service.metrics.prompt_tokens,
             "cached_tokens": service.metrics.cached_tokens,
         }

@@ -27,6 +27,7 @@ from typing import Any, TypeVar
 from aiohttp import web
 
 from rorqual.api.engine import Engine
+from rorqual.api.inside import Inside
 from rorqual.api.options import Options
 from rorqual.api.streams import Answer
 from rorqual.chat.messages import define_tools
@@ -73,7 +74,7 @@ class Service:
     """Make it in the event loop that will use it."""
 
     def __init__(self, engine: Engine, settings: Settings) -> None:
-        self.engine, self._settings = engine, settings
+        self.engine, self.inside, self._settings = engine, Inside(engine), settings
         self.model_name = settings.model_name or _short_name(engine.info.model)
         self.metrics, self.started_at = Metrics(engine), int(time.time())
         self.draining = self._closed = False
@@ -84,18 +85,18 @@ class Service:
 
     @property
     def tokenizer(self) -> Tokenizer:
-        return self.engine._prompts._need_tokenizer("text")
+        return self.inside.prompts.need_tokenizer("text")
 
     @contextlib.asynccontextmanager
     async def run(self, job: Job) -> AsyncIterator[Run]:
         """Admit, prepare and submit. Whatever is wrong with the job is raised on entry, before anything is sent."""
         prompts: Sequence[object] = job.prompts if job.messages is None else [job.messages]
         with self._admission(len(prompts) * job.n):
-            options = await self.in_worker(self.engine._options, job.engine_options)
+            options = await self.in_worker(self.inside.prompts.options, job.engine_options)
             await inline_images(job.messages or [], self._settings.media_hosts)
             answers = [each for prompt in prompts for each in await self.in_worker(self._prepare, job, prompt, options)]
             try:
-                self.engine._submit(answers)
+                self.inside.submit(answers)
             except (RequestError, RuntimeError):
                 raise Unavailable("The engine has stopped. Restart the server.") from None
             run = Run(answers, job.n, self._bell, silent=not job.answers)
@@ -105,7 +106,7 @@ class Service:
             finally:
                 self._runs.remove(run)
                 for answer in answers:
-                    self.engine._cancel(answer.sequence)
+                    self.inside.cancel(answer)
                     self.metrics.count_sequence(answer.sequence)
 
     async def tokenize(self, job: Job) -> list[int]:
@@ -151,7 +152,7 @@ class Service:
 
     def _prepare(self, job: Job, prompt: Any, options: Options) -> list[Answer]:
         """The choices of one prompt, which is tokenised once."""
-        prompts, limit = self.engine._prompts, self.engine.info.max_model_len
+        prompts, limit = self.inside.prompts, self.engine.info.max_model_len
         choices = [_for_choice(options, choice) for choice in range(job.n)]
         with self._overflow():
             if job.messages is None:
@@ -164,7 +165,7 @@ class Service:
             return [prompts.reply(chat, each, job.callable_tools or job.tools) for each in choices]
 
     def _token_ids(self, job: Job) -> list[int]:
-        prompts, limit = self.engine._prompts, max(self.engine.info.max_model_len, _COUNTED_TOKENS)
+        prompts, limit = self.inside.prompts, max(self.engine.info.max_model_len, _COUNTED_TOKENS)
         with self._overflow():
             if job.messages is None:
                 return prompts.encode(str(job.prompts[0]), limit)

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from rorqual.api.engine import Engine
+from rorqual.api.inside import Inside, engine_around
 from rorqual.engine.plan import Limits, make_plan
 from rorqual.loading import Loader
 from rorqual.train.data.packing import Packer, pack
@@ -68,7 +69,7 @@ class Sampler:
         plan, announcer = make_plan(loader, Limits(context_tokens=self._stage.length)), Engine.__module__
         logging.getLogger(announcer).addFilter(_is_warning)
         try:
-            return Engine._of(loader.load(), plan)
+            return engine_around(loader.load(), plan)
         finally:
             logging.getLogger(announcer).removeFilter(_is_warning)
 
@@ -86,8 +87,9 @@ class Sampler:
     def _answer(self, engine: Engine, prompts: Sequence[Document], random: np.random.Generator) -> list[Document]:
         # Each needs a seed of its own, and all must go in together for the engine's batches to repeat.
         settings = {"max_tokens": self._answer_tokens, "temperature": self._stage.sample_temperature}
-        options = [engine._options(settings | {"seed": int(random.integers(2**62))}) for _ in prompts]
-        outputs = engine._complete(list(map(engine._prepare, (prompt.tokens for prompt in prompts), options)))
+        inside = Inside(engine)
+        options = [inside.prompts.options(settings | {"seed": int(random.integers(2**62))}) for _ in prompts]
+        outputs = inside.complete(list(map(inside.prompts.raw, (prompt.tokens for prompt in prompts), options)))
         samples = []
         for prompt, output in zip(prompts, outputs, strict=True):
             tokens = np.concatenate((prompt.tokens, output.token_ids)).astype(np.int32)
