@@ -15,6 +15,7 @@ import torch
 
 from commands import rorqual
 from forked_ranks import on_ranks
+from rorqual.parallel.default_group import init_default_group
 from rorqual.parallel.ranks import join
 from rorqual.parallel.watch import RankError
 from rorqual.train import initialise, logs
@@ -39,6 +40,7 @@ EVERY_PATH = (
     ("contrastive", "steps = 1; pairs = 4"),
     ("captioning", "steps = 1; length = 64; sequences = 2"),
     ("decay", "steps = 1; batches = 4; recompute = true; replay = 0.5; rates = { vision = 1, indexers = 1 }"),
+    ("extend", "steps = 1; length = 64; sequences = 2; recompute = true; rates = { indexers = 1 }"),
     ("quantise", "steps = 1"),
     ("tune", "steps = 1; sequences = 4; recompute = true; draft_anchors = 2; rates = { backbone = 1, drafter = 1 }"),
     ("distil", 'steps = 1; batches = 2; quantised = false; teacher_stage = "tune"'),
@@ -148,7 +150,7 @@ def assert_same_working_weights(divided, whole, team):
 def divided_against_whole(config, tokenizer):
     """Returns the bytes of the working weights and of the fp32 state: divided, and then whole."""
     with join("cpu") as ranks, torch.no_grad():
-        ranks.init_process_group()
+        init_default_group(ranks)
         team, numerics = Team(ranks), training_numerics(CPU)
         initialise.WHOLE_VALUES = 5000  # So that tables and stacks of experts are drawn in pieces.
         models = [new_model(config, tokenizer, numerics, CPU, 0, each) for each in (team, ALONE)]

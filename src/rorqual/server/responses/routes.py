@@ -9,6 +9,7 @@ from aiohttp import web
 from rorqual.server.body import read_body
 from rorqual.server.errors import BadRequest
 from rorqual.server.events import EventStream, event
+from rorqual.server.responses.listing import list_inputs
 from rorqual.server.responses.reply import Event, Reply
 from rorqual.server.responses.request import ResponseRequest, read_request
 from rorqual.server.responses.store import STORE
@@ -38,10 +39,25 @@ async def create_response(request: web.Request) -> web.StreamResponse:
             return stream.response
 
 
+async def count_input_tokens(request: web.Request) -> web.Response:
+    service = request.app[SERVICE]
+    asked = await service.in_worker(read_request, await read_body(request), request.app[STORE])
+    with request_places(asked.job):
+        tokens = len(await service.tokenize(asked.job))
+    return web.json_response({"object": "response.input_tokens", "input_tokens": tokens})
+
+
 async def get_response(request: web.Request) -> web.Response:
     if request.query.get("stream", "false") != "false":
         raise BadRequest("A stored response can't be streamed again. Leave stream out.", "stream")
     return web.json_response(text=request.app[STORE].response(request.match_info["id"]))
+
+
+async def list_input_items(request: web.Request) -> web.Response:
+    def reply() -> web.Response:
+        return web.json_response(list_inputs(request.app[STORE], request.match_info["id"], request.query))
+
+    return await request.app[SERVICE].in_worker(reply)
 
 
 async def delete_response(request: web.Request) -> web.Response:
@@ -65,6 +81,8 @@ def _encode(numbers: Iterator[int], events: Iterable[Event]) -> bytes:
 
 ROUTES = [
     web.post("/v1/responses", create_response),
+    web.post("/v1/responses/input_tokens", count_input_tokens),
     web.get("/v1/responses/{id}", get_response),
+    web.get("/v1/responses/{id}/input_items", list_input_items),
     web.delete("/v1/responses/{id}", delete_response),
 ]
