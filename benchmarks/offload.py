@@ -6,8 +6,8 @@
 ram   The released shapes, with 384 expert ids in a layer backed by 128 that are pinned in RAM. It times decoding at
       each hit rate, a cold prompt, a short turn on a cached context, and a stream's longest wait during a prompt.
 disk  Writes a checkpoint of six layers with all 384 experts (47 GB), and runs it with budgets that force all three
-      tiers. It compares log-probabilities with the resident model's, and times decoding with a third of the misses on
-      disk.
+      tiers. It compares log-probabilities with the resident model's, and times decoding and a cold prompt. A third of
+      the experts are only on disk.
 
 Decoding follows a trace that picks each expert from the GPU with the given chance. The bound is the step of a resident
 model, plus the misses at the better of the bus's and the CPU's rates, plus the reads at the disk's. The same run
@@ -26,6 +26,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
+import psutil
 import torch
 from disk import plain_large
 from offload_traces import Traces, decode_seconds
@@ -75,7 +76,7 @@ def on_disk(options: argparse.Namespace) -> Iterator[dict]:
     # Smaller steps round differently, which shows how close two right answers are.
     with start(options, model, max_model_len=4096, max_num_seqs=1, max_num_batched_tokens=4) as engine:
         again = engine.generate(prompt, max_tokens=1, prompt_logprobs=True).prompt_logprobs[1:]
-    options.gpu_memory, options.ram = options.gpu_memory or "24GiB", options.ram or "18GiB"
+    options.gpu_memory, options.ram = options.gpu_memory or "24GiB", options.ram or "22GiB"
     yield planned(options, model)
     with offloaded(options, model) as (engine, traces):
         got = engine.generate(prompt, max_tokens=1, prompt_logprobs=True).prompt_logprobs[1:]
@@ -87,6 +88,7 @@ def on_disk(options: argparse.Namespace) -> Iterator[dict]:
             disk = max(plain_large(file, size, threads, min(piece, size & -4096)) for threads, piece in READS)
             yield {"disk_gigabytes_per_second": disk / 1e9, "page_cache_bypassed": files.direct}
         yield from decoding(options, engine, traces, resident, disk)
+        yield first_token(engine, ids(engine, options.prompt_tokens))
         yield memory(engine)
 
 
@@ -110,7 +112,11 @@ def planned(options: argparse.Namespace, model: object) -> dict:
     machine = find_machine(source, Limits(None, None, None, *sizes), options.device, "fast", None, None)
     report = make_report(machine, place(source, machine, speculate=False))
     memory = {tier: sum(getattr(each, tier) for each in report.memory.values()) / 2**30 for tier in ("gpu", "ram")}
-    return {"plan": memory | {"experts": report.experts} | (dataclasses.asdict(report)["estimate"] or {})}
+    estimate = dataclasses.asdict(report)["estimate"] or {}
+    return {
+        "plan": memory | {"experts": report.experts} | estimate,
+        "ram_before": psutil.Process().memory_info().rss / 2**30,
+    }
 
 
 @contextlib.contextmanager
@@ -132,9 +138,9 @@ def decoding(
     speeds = {f"{name}_gigabytes_per_second": size / getattr(best, name) / 1e9 for name in ("copy", "compute")}
     yield {"resident_step_ms": 1e3 * resident, **speeds, **dataclasses.asdict(offload.places)}
     for hit_rate in options.hit_rates:
-        traces.follow(offload, 1, 0)
+        traces.follow(offload, 1)
         decode_seconds(engine, options.steps)  # The experts that are to hit earn their places.
-        traces.follow(offload, hit_rate, 1 / 3 if np.isfinite(disk) else 0)
+        traces.follow(offload, hit_rate)
         counts = []
         seconds = decode_seconds(
             engine, options.steps, lambda seen=counts: seen.append(dataclasses.replace(offload.counts))
@@ -155,31 +161,30 @@ def decoding(
     traces.stop()
 
 
+def first_token(engine: Engine, prompt: list[int]) -> dict:
+    before = dataclasses.replace(counts := engine._loop.runner.offload.counts)
+    out = engine.generate(prompt, max_tokens=1, **GREEDY)
+    experts = {name: getattr(counts, name) - getattr(before, name) for name in ("asked", "missed", "copied", "read")}
+    return {"tokens": len(prompt), "cached": out.cached_tokens, "seconds": out.first_token_seconds, **experts}
+
+
 def prompts(options: argparse.Namespace, engine: Engine) -> Iterator[dict]:
-    counts = engine._loop.runner.offload.counts
-
-    def first_token(prompt: list[int]) -> dict:
-        before = dataclasses.replace(counts)
-        out = engine.generate(prompt, max_tokens=1, **GREEDY)
-        experts = {name: getattr(counts, name) - getattr(before, name) for name in ("asked", "missed", "copied")}
-        return {"tokens": len(prompt), "cached": out.cached_tokens, "seconds": out.first_token_seconds, **experts}
-
-    first_token(ids(engine, options.prompt_tokens // 8))  # It loads the kernels of long steps.
-    yield first_token(context := ids(engine, options.prompt_tokens))
+    first_token(engine, ids(engine, options.prompt_tokens // 8))  # It loads the kernels of long steps.
+    yield first_token(engine, context := ids(engine, options.prompt_tokens))
     stream, times = engine.stream(ids(engine, 8), max_tokens=min(4096, engine.info.max_model_len - 8), **GREEDY), []
     reader = threading.Thread(target=lambda: times.extend(time.perf_counter() for _ in stream))
     next(stream)
     reader.start()
-    beside = first_token(context := context + ids(engine, options.prompt_tokens))
+    beside = first_token(engine, context := context + ids(engine, options.prompt_tokens))
     ended = time.perf_counter()
     stream.close()
     reader.join()
     yield beside | {"longest_wait_of_a_stream": float(np.diff([*times, ended]).max(initial=0))}
-    yield first_token(context + ids(engine, options.new_tokens))
+    yield first_token(engine, context + ids(engine, options.new_tokens))
 
 
 def memory(engine: Engine) -> dict:
-    """In GiB. RAM is the whole process's, with Python, PyTorch and the driver, which no budget counts."""
+    """In GiB. RAM is the whole process's. No budget counts Python, PyTorch and the driver, which are `ram_before`."""
     info, cache = engine.info, engine._loop.runner.cache
     planned = info.weight_bytes + info.scratch_bytes + cache.layout.total_bytes(engine._loop.runner.model.dtype)
     sizes = {"planned_on_device": planned, "planned_weights_in_ram": info.host_weight_bytes}
@@ -196,7 +201,7 @@ def parse(arguments: list[str] | None = None) -> argparse.Namespace:
     parser.add_argument("--resident", default="synthetic:released,experts=16", help="ram: the model that fits")
     parser.add_argument("--device")
     parser.add_argument("--gpu-memory", help="default for disk: 24GiB")
-    parser.add_argument("--ram", help="default for disk: 18GiB")
+    parser.add_argument("--ram", help="default for disk: 22GiB")
     parser.add_argument("--scratch", type=Path, help="disk: a directory on the disk to measure")
     parser.add_argument("--hit-rates", type=float, nargs="+", default=[0.5, 0.8, 0.9, 1])
     parser.add_argument("--steps", type=int, default=96, help="decode steps for each figure")

@@ -40,26 +40,21 @@ class Traces:
     def __exit__(self, *_: object) -> None:
         Offloaded.forward = self._usual
 
-    def follow(self, offload: Offload, hit_rate: float, on_disk: float) -> None:
-        """Hits come from a fixed set that fits on the device. Of the misses, a share is of what is now only on disk."""
+    def follow(self, offload: Offload, hit_rate: float) -> None:
+        """Hits come from a fixed set that fits on the device, and misses evenly from all the others."""
         hot = (offload.places.rack_slots or 0) // len(offload.stacks)
         for stack in offload.stacks:
-            table, in_ram = self._tables[stack.path], offload.shelf.seats.slot_of[stack.keys] >= 0
-            experts = np.arange(len(stack.keys))
-            tiers = experts < hot, (experts >= hot) & in_ram, (experts >= hot) & ~in_ram
-            chances = hit_rate, (1 - hit_rate) * (1 - on_disk), (1 - hit_rate) * on_disk
-            rows = [self._choose(tiers, chances, table.shape[1]) for _ in range(POSITIONS)]
-            table.copy_(torch.tensor(rows))
+            table, experts = self._tables[stack.path], np.tile(np.arange(len(stack.keys)), (POSITIONS, 1))
+            hits, misses = (self._random.permuted(tier, axis=1) for tier in np.split(experts, [hot], axis=1))
+            active = table.shape[1]
+            # Each row is hits and then misses, and the count of hits says where its window of choices starts.
+            starts = hot - self._random.binomial(active, hit_rate, (POSITIONS, 1))
+            window = starts.clip(0, len(stack.keys) - active) + np.arange(active)
+            table.copy_(torch.from_numpy(np.take_along_axis(np.hstack([hits, misses]), window, 1)))
 
     def stop(self) -> None:
         for table in self._tables.values():
             table.fill_(-1)
-
-    def _choose(self, tiers: tuple[np.ndarray, ...], chances: tuple[float, ...], count: int) -> list[int]:
-        """Distinct experts. If a tier has too few, the others make up for it."""
-        orders = [self._random.permutation(np.flatnonzero(tier)).tolist() for tier in tiers]
-        wanted = [order[:n] for order, n in zip(orders, self._random.multinomial(count, chances), strict=True)]
-        return list(dict.fromkeys(itertools.chain(*wanted, *(order[:count] for order in orders))))[:count]
 
 
 def decode_seconds(engine: Engine, steps: int, each_step: Callable[[], object] = lambda: None) -> float:

@@ -39,6 +39,6 @@ def test_decoding_hits_as_traced_and_the_short_turn_is_cached(run):
 
 
 def test_three_tiers_give_the_resident_logprobs(run):
-    plan, errors, _, _, traced, _ = run("disk", "--ram", "50")
-    assert plan["plan"]["experts"]["disk"] > 0
+    plan, errors, _, _, traced, cold, _ = run("disk", "--ram", "50")
+    assert plan["plan"]["experts"]["disk"] > 0 and cold["read"] > 0
     assert errors["median_logprob_error"] < 0.05 and traced["in_a_step"]["missed"] > traced["in_a_step"]["read"] > 0

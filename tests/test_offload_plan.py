@@ -19,7 +19,7 @@ from rorqual.weights.source import open_source
 from rorqual.weights.synthetic_spec import released_config
 
 GIB, EXPERTS = 1 << 30, 40 * 384 + 3 * 128
-H100 = Rates(copy=0.35e-3, compute=0.22e-3, each_token=0.05e-3)
+H100 = Rates(copy=0.35e-3, compute=0.22e-3, each_token=0.05e-3, lag=0.3e-3)
 
 
 def plan_for(gpu, ram, spec=None):
@@ -71,7 +71,9 @@ def test_a_released_expert_takes_hardly_more_room_than_in_its_file():
 
 def test_misses_are_shared_so_that_the_bus_and_the_cpu_finish_together():
     assert H100.share({7: 1}, []) == ([], [7])
-    assert H100.share({7: 1, 8: 1}, []) == ([8], [7])
+    assert H100.share({7: 1, 8: 1}, []) == ([], [7, 8])
+    assert H100.share({7: 1, 8: 1, 9: 1, 10: 1}, []) == ([10], [7, 8, 9])
+    assert H100._replace(lag=0).share({7: 1, 8: 1}, []) == ([8], [7])
     assert H100.share({7: 1, 8: 1}, [7]) == ([7], [8])
     assert H100.share({7: 20}, []) == ([7], [])
     rng = random.Random(0)
@@ -79,7 +81,8 @@ def test_misses_are_shared_so_that_the_bus_and_the_cpu_finish_together():
         tokens = {key: rng.randint(1, 9) for key in range(rng.randint(1, 12))}
         copied, computed = H100.share(tokens, [])
         cpu = sum(H100.compute + H100.each_token * (tokens[key] - 1) for key in computed)
-        assert sorted(copied + computed) == list(tokens) and abs(cpu - len(copied) * H100.copy) <= 0.62e-3 + 1e-9
+        assert sorted(copied + computed) == list(tokens)
+        assert abs(cpu - H100.lag - len(copied) * H100.copy) <= 0.62e-3 + 1e-9
         assert H100._replace(compute=math.inf).share(tokens, [])[1] == []
         assert H100._replace(copy=math.inf).share(tokens, [])[0] == []
 

@@ -13,6 +13,8 @@ from rorqual.offload.shelf import Shelf
 
 _TRIALS, _MANY_TOKENS = 5, 8
 _SPAN_SECONDS = 0.3
+_LAG_SECONDS = 0.3e-3
+"""Python queues the products of copied experts one by one. A Xeon takes this long while its other cores are busy."""
 _HORIZON_STEPS = 25
 """For how long a difference between scores is taken to last. It was chosen on simulated traces."""
 
@@ -25,11 +27,13 @@ class Rates(NamedTuple):
     """For one token."""
     each_token: float
     """For each further one."""
+    lag: float = 0.0
+    """What the bus's share takes beyond its copies."""
 
     @property
     def toll(self) -> float:
         """What an expert must add to the next token's expected hits to pay for being copied and not computed."""
-        return min(1, max(0, self.copy / self.compute - 1)) / _HORIZON_STEPS
+        return min(1, max(0, (self.lag + self.copy) / self.compute - 1)) / _HORIZON_STEPS
 
     def share(self, tokens: Mapping[int, int], copied: Collection[int]) -> tuple[list[int], list[int]]:
         """Divide experts, each with its count of `tokens`, into those to copy and those to compute.
@@ -41,7 +45,7 @@ class Rates(NamedTuple):
         copies, computed, busy = list(copied), [], 0.0
         while rest:
             done = busy + self.compute + self.each_token * (tokens[rest[0]] - 1)
-            if (len(copies) + 1) * self.copy < done:
+            if self.lag + (len(copies) + 1) * self.copy < done:
                 copies.append(rest.pop())
             else:
                 computed.append(rest.pop(0))
@@ -74,4 +78,4 @@ def measure(shelf: Shelf, rack: Rack, host: Host, mailbox: Mailbox, experts: int
         host.wait()
 
     one, several = least(compute), least(lambda slots: compute(slots, many))
-    return Rates(least(copy) if rack.spare else math.inf, one, max(0, several - one) / max(1, many - 1))
+    return Rates(least(copy) if rack.spare else math.inf, one, max(0, several - one) / max(1, many - 1), _LAG_SECONDS)
