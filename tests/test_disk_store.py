@@ -2,6 +2,7 @@
 
 import dataclasses
 import errno
+import mmap
 import os
 import shutil
 import stat
@@ -12,7 +13,7 @@ import pytest
 
 import stores_faults
 from rorqual import CacheError
-from rorqual.stores import files
+from rorqual.stores import cold, files
 from rorqual.stores.directory import CacheDirectory
 from rorqual.stores.entries import Origin
 from rorqual.stores.index import Index
@@ -39,6 +40,29 @@ def test_what_was_written_is_there_after_a_restart(tmp_path, caplog):
         assert store.held([*written.keys, key_of("other")]) == [True] * 602 + [False]
         assert store.read([key_of("other")]) == [None]
     assert not caplog.records
+
+
+def test_a_cold_context_is_read_past_the_page_cache_and_its_damage_is_a_miss(cache, caplog, monkeypatch):
+    size, pages = 300_000, talk("a", 30).pages
+    store, keys = cache.store(dataclasses.replace(ORIGIN, page_bytes=size)), [page.key for page in pages]
+    expected = [data_of(key, size * (1 + (key == keys[2]))) for key in keys]  # One is as large as a point.
+    store.write_pages(list(zip(pages, expected, strict=True)))
+    paths = [file_of(cache.path, key) for key in keys]
+    assert not cold._is_cold(str(paths[0]), size)
+    os.truncate(paths[4], size)
+    paths[5].write_bytes(paths[5].read_bytes()[:-1] + bytes([expected[5][-1] ^ 1]))
+    shutil.copyfile(paths[7], paths[6])
+    paths[14].unlink()
+    try:
+        os.close(os.open(paths[0], os.O_RDONLY | os.O_DIRECT))
+    except OSError:
+        pytest.skip("needs a file system with direct reads")
+    monkeypatch.setattr(cold, "_is_cold", lambda *_: True)
+    found = store.read(keys)
+    assert found == [None if at in (4, 5, 6, 14) else data for at, data in enumerate(expected)]
+    direct = [at for at, data in enumerate(found) if isinstance(getattr(data, "obj", None), mmap.mmap)]
+    assert direct == sorted({*range(26)} - {2, 4, 5, 6, 14})  # Two buffers are full.
+    assert "and so are 3 more" in caplog.text
 
 
 def test_origins_never_meet(cache, store):

@@ -239,7 +239,8 @@ def test_rows_that_arrive_as_a_rank_dies_are_not_written(monkeypatch):
 def test_two_ranks_on_gpus_follow_the_curve_of_one(data, tmp_path):
     """With one card they share it, over gloo."""
     sets = data / "text.txt", data / "chat.jsonl", data / "pictures.jsonl"
-    command = "train", "--data", *sets, "--preset", "tiny", "--steps", 60, "--out"
+    (recipe := tmp_path / "tiny.toml").write_text('extend = "tiny"\n[run]\nlog_steps = 1\n')
+    command = "train", "--data", *sets, "--config", recipe, "--steps", 60, "--out"
     device = "cuda" if torch.cuda.device_count() > 1 else "cuda:0"
     assert rorqual(*command, tmp_path / "one", "--device", "cuda").status == 0
     result = rorqual(*command, tmp_path / "two", "--device", device, "--ranks", 2)

@@ -1,11 +1,13 @@
 """One origin's view of a cache directory, as the engine uses it: every fault is a logged miss."""
 
+import contextlib
 import logging
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Executor
 from typing import TYPE_CHECKING, TypeVar
 
+from rorqual.stores import cold
 from rorqual.stores.entries import Data, Origin, Page, Point
 from rorqual.stores.files import name_of
 from rorqual.stores.records import DamageError
@@ -23,26 +25,17 @@ _PAGES_UNDER_LOCK = 32
 _ITEMS_IN_TASK = 8
 
 
-def in_parallel(
-    threads: Executor, function: Callable[[T], R], items: Sequence[T], announce: Callable[[T], None] | None = None
-) -> list[R]:
-    """A thread calls `announce` for a few items, and then `function` for those."""
+def in_parallel(threads: Executor, function: Callable[[T], R], items: Sequence[T]) -> list[R]:
+    return _in_tasks(threads, lambda some: [function(item) for item in some], items, _ITEMS_IN_TASK)
 
-    def run(start: int) -> list[R]:
-        some = items[start : start + _ITEMS_IN_TASK]
-        if announce is not None:
-            for item in some:
-                announce(item)
-        return [function(item) for item in some]
 
-    if len(items) > _ITEMS_IN_TASK:
-        try:
-            results = threads.map(run, range(0, len(items), _ITEMS_IN_TASK))
-        except RuntimeError:  # An engine may close as Python exits, when no thread takes work any more.
-            pass
-        else:
-            return [result for some in results for result in some]
-    return [function(item) for item in items]
+def _in_tasks(threads: Executor, task: Callable[[Sequence[T]], list[R]], items: Sequence[T], size: int) -> list[R]:
+    shares = [items[start : start + size] for start in range(0, len(items), size)]
+    results: Iterator[list[R]] = map(task, shares)
+    if len(shares) > 1:
+        with contextlib.suppress(RuntimeError):  # An engine may close as Python exits, when no thread takes work.
+            results = threads.map(task, shares)
+    return [result for some in results for result in some]
 
 
 class DiskStore:
@@ -50,7 +43,7 @@ class DiskStore:
         self._directory = directory
         self._files = directory.files
         self._catalog = directory.catalog
-        self._origin = origin
+        self._origin, self._in_buffer = origin, cold.entries_in_buffer(origin.page_bytes)
 
     def held(self, keys: Sequence[bytes]) -> list[bool]:
         names = self._names(keys)
@@ -73,7 +66,7 @@ class DiskStore:
 
     def read(self, keys: Sequence[bytes]) -> list[Data | None]:
         names = self._names(keys)
-        results = in_parallel(self._directory.threads, self._load, names, self._files.expect)
+        results = _in_tasks(self._directory.threads, self._load_some, names, self._in_buffer or _ITEMS_IN_TASK)
         self._discard({name: found for name, found in zip(names, results, strict=True) if isinstance(found, str)})
         return [None if isinstance(found, str) else found for found in results]
 
@@ -107,6 +100,13 @@ class DiskStore:
         with self._directory.tolerating("read"):
             return self._catalog.query(lambda index: index.listed(names))
         return set()
+
+    def _load_some(self, names: Sequence[bytes]) -> list[Data | str | None]:
+        found = cold.read_cold(self._files, names, self._origin.page_bytes) if len(names) == self._in_buffer else {}
+        for name in names:
+            if name not in found:
+                self._files.expect(name)
+        return [found[name] if name in found else self._load(name) for name in names]
 
     def _load(self, name: bytes) -> Data | str | None:
         with self._directory.tolerating("read"):

@@ -51,8 +51,8 @@ def remove(path: str | Path) -> None:
 
 
 @contextlib.contextmanager
-def _opened(path: str | Path) -> Iterator[int]:
-    descriptor = os.open(path, os.O_RDONLY)
+def opened(path: str | Path, flags: int = 0) -> Iterator[int]:
+    descriptor = os.open(path, os.O_RDONLY | flags)
     try:
         yield descriptor
     finally:
@@ -75,7 +75,7 @@ class Files:
         """Against other threads and processes. Locking the directory itself works on a read-only disk too."""
         make_private_directory(self.root)
         deadline = time.monotonic() + LOCK_SECONDS
-        with _opened(self.root) as descriptor:
+        with opened(self.root) as descriptor:
             while True:
                 try:
                     fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -103,18 +103,18 @@ class Files:
     def expect(self, name: bytes) -> None:
         """Have the system start to read a file, so that the disk stays busy while others are copied and checked."""
         if hasattr(os, "posix_fadvise"):
-            with contextlib.suppress(OSError), _opened(self.path(name)) as descriptor:
+            with contextlib.suppress(OSError), opened(self.path(name)) as descriptor:
                 os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_WILLNEED)
 
     def describe(self, name: bytes) -> Record:
-        with _opened(self.path(name)) as descriptor:
-            return _header(os.read(descriptor, MAX_HEADER_BYTES), name)[0]
+        with opened(self.path(name)) as descriptor:
+            return header_of(os.read(descriptor, MAX_HEADER_BYTES), name)[0]
 
     def read(self, name: bytes, likely_bytes: int = 0) -> tuple[Record, Data]:
         """Data of up to `likely_bytes` comes with its header, in one request to the disk and one wait for the GIL."""
-        with _opened(self.path(name)) as descriptor:
+        with opened(self.path(name)) as descriptor:
             start = os.read(descriptor, MAX_HEADER_BYTES + likely_bytes)
-            record, at = _header(start, name)
+            record, at = header_of(start, name)
             size = record.data_bytes
             data = memoryview(start)[at : at + size] if at + size <= len(start) else os.pread(descriptor, size, at)
         check_data(data, record)
@@ -132,7 +132,7 @@ class Files:
             raise
 
 
-def _header(start: bytes, name: bytes) -> tuple[Record, int]:
+def header_of(start: bytes, name: bytes) -> tuple[Record, int]:
     """From the start of a file, with the header's length."""
     stream = io.BytesIO(start)
     record = read_header(stream.read)
