@@ -31,6 +31,7 @@ MODEL_KERNELS = {
         "keep_vectors",
         "store",
     ),
+    *("gemv_experts", "gemv_route", "gemv_latents", "write_streams"),
     *("pool_groups", "index_scores", "top_k", "block_scores", "locate", "attend"),
     *("hash_ngrams", "fetch_rows", "gate_streams"),
 }

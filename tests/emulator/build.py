@@ -18,6 +18,7 @@ FLAGS = ("-std=c++17", "-shared", "-fPIC", "-fno-strict-aliasing", "-fno-excepti
 # Fibers jump between stacks, which a fortified longjmp and shadow stacks both refuse.
 RUNTIME_FLAGS = ("-O3", "-march=native", "-U_FORTIFY_SOURCE", "-fcf-protection=none", "-fno-semantic-interposition")
 KERNEL_FLAGS = ("-O1", "-fwhole-program", "-ffp-contract=off", "-fsanitize=alignment,bounds", "-nodefaultlibs")
+KERNEL_FLAGS += ("-fno-gnu-unique",)  # Or all libraries would have one copy of an inline function's shared memory.
 
 
 @functools.cache

@@ -7,7 +7,7 @@ from operands import BF16_STEP, error, matrices, normal
 from rorqual.formats import Storage
 from rorqual.kernels import experts as twin
 from rorqual.kernels.cuda import experts, launches
-from rorqual.kernels.cuda.product import few_tokens
+from rorqual.kernels.cuda.gemv import few_tokens
 
 
 def swiglus(storage, width, inner, limit, device, count=None):
@@ -26,7 +26,9 @@ def check_experts(width, inner, count, active, limit, token_counts, device):
         chosen, weights = scores.topk(active).indices.int(), torch.rand(tokens, active, device=device) + 0.1
         launches.clear()
         got = experts.experts(x, chosen, weights, routed[1], shared[1])
-        assert launches == ({"gemv": 4} if tokens <= few_tokens(width, device) else {"sort_pairs": 1, "gemm": 4})
+        assert launches == (
+            {"gemv_experts": 2} if tokens <= few_tokens(width, device) else {"sort_pairs": 1, "gemm": 4}
+        )
         # Two roundings, of the hidden layer and of the result, against none.
         assert error(got, twin.experts(x.float(), chosen, weights, routed[0], shared[0])) < 2 * BF16_STEP, tokens
         assert torch.equal(got, experts.experts(x, chosen, weights, routed[1], shared[1]))

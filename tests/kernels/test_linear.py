@@ -7,7 +7,7 @@ from operands import BF16_STEP, error, matrices, normal
 from rorqual.formats import Storage
 from rorqual.kernels import linear as twin
 from rorqual.kernels.cuda import launches, linear, tiles
-from rorqual.kernels.cuda.product import few_tokens
+from rorqual.kernels.cuda.gemv import few_tokens
 
 # Both sides multiply the same numbers exactly and add in fp32, in different orders; tensor cores truncate as they add.
 SUM_ERROR = 1e-4

@@ -11,7 +11,7 @@ from checkpoints import odd_config
 from rorqual.errors import RequestError
 from rorqual.formats import Q4M, Q8, Storage
 from rorqual.kernels.cuda import Target, launch, launches, self_check, target, targets
-from rorqual.kernels.cuda.product import few_tokens
+from rorqual.kernels.cuda.gemv import few_tokens
 from rorqual.kernels.cuda.table import TunedKernels, why_not_tuned
 from rorqual.weights import numerics
 from test_attention import check_attention
@@ -88,7 +88,7 @@ def choose(emulated_device, monkeypatch, caplog):
 
 def test_a_card_that_passes_the_self_check_gets_the_portable_kernels_and_is_told(choose, caplog):
     chosen = choose(8, 6)
-    assert launches.keys() >= {"gemv", "gemm", "attend", "index_scores"}
+    assert launches.keys() >= {"gemv_experts", "gemm", "attend", "index_scores"}
     assert (chosen.describe(), chosen.family) == ("portable sm_86 kernels in bfloat16", "portable")
     assert "never run them on any GPU" in caplog.text and "--numerics exact" in caplog.text
 

@@ -14,7 +14,8 @@ from rorqual.formats import Q4M, Q8, Matrix, Storage
 from rorqual.kernels.attention import Entries
 from rorqual.kernels.cuda import attention, ferry, linear, targets, tiles
 from rorqual.kernels.cuda.compile import known_capabilities
-from rorqual.kernels.cuda.experts import Routing, fill_terms
+from rorqual.kernels.cuda.experts import fill_terms
+from rorqual.kernels.cuda.product import Routing
 from rorqual.kernels.experts import SwiGLU
 from rorqual.weights import placement
 from rorqual.weights.numerics import TUNED

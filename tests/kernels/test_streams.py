@@ -17,7 +17,7 @@ def test_writing_and_reading_the_streams_match(tuned_device, count, width, terms
     config, mixes = dataclasses.replace(released_config(), hc_mult=count), count * (count + 2)
     fn, scale, base = (torch.randn(*shape, device=tuned_device) for shape in [(mixes, count * width), (3,), (mixes,)])
     connection, gain = twin.Connection(fn * (count * width) ** -0.5, scale, base), normal(width, device=tuned_device)
-    for tokens in [1, 19] + [300] * (tuned_device.type == "cuda" or width < 100):
+    for tokens in [1, 2, 19] + [300] * (tuned_device.type == "cuda" or width < 100):
         old, output = (
             normal(tokens, count, width, device=tuned_device),
             normal(tokens, terms, width, device=tuned_device),
@@ -25,11 +25,14 @@ def test_writing_and_reading_the_streams_match(tuned_device, count, width, terms
         expected = twin.write_streams(old, output, connection, gain, config)
         launches.clear()
         new, weights, x = streams.write_streams(old, output, connection, gain, config)
-        assert launches == {"mix_coefficients": 1, "mix_streams": 1}
+        assert launches == ({"write_streams": 1} if tokens <= 2 else {"mix_coefficients": 1, "mix_streams": 1})
         # The projection keeps 16 bits of each weight. The roundings are the twin's, so only a few fall the other way.
         assert (weights - expected[1]).abs().max() < 2e-5
         assert error(new, expected[0]) < BF16_STEP / 2
         assert error(x, expected[2]) < BF16_STEP
-        assert torch.equal(streams.read_streams(new, weights, gain, config.rms_norm_eps), x)
+        read = streams.read_streams(new, weights, gain, config.rms_norm_eps)
+        assert (
+            error(read, x) < BF16_STEP / 8 if tokens <= 2 else torch.equal(read, x)
+        )  # One kernel sums in its own order.
         again, _, nothing = streams.write_streams(old, output, connection, None, config)
         assert torch.equal(again, new) and nothing is None

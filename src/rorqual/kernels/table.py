@@ -1,5 +1,8 @@
 """The set of operations that a model is handed."""
 
+from torch import Tensor
+
+from rorqual.formats import Matrix
 from rorqual.kernels.attention import attend, attention_mass
 from rorqual.kernels.compressor import pool_groups
 from rorqual.kernels.cross_entropy import cross_entropy
@@ -13,7 +16,7 @@ from rorqual.kernels.rings import keep, look_back
 from rorqual.kernels.routing import route
 from rorqual.kernels.sampling import sample
 from rorqual.kernels.speculation import accept_drafts, lay_out_round
-from rorqual.kernels.store import store
+from rorqual.kernels.store import Window, store
 from rorqual.kernels.streams import read_streams, write_streams
 from rorqual.kernels.topk import block_scores, top_k
 
@@ -50,6 +53,23 @@ class Kernels:
     sample = staticmethod(sample)
     lay_out_round = staticmethod(lay_out_round)
     accept_drafts = staticmethod(accept_drafts)
+
+    # These two are made of the others. The tuned kernels do each in one launch, for a few tokens.
+
+    def latents(
+        self, x: Tensor, matrices: tuple[Matrix, Matrix], gains: tuple[Tensor, Tensor], window: Window, eps: float
+    ) -> Tensor:
+        """Two normalised products: the queries' latent, which is returned, and the entry that goes into the window."""
+        latent, entry = self.linear(x, *matrices).split_with_sizes([matrix.rows for matrix in matrices], 1)
+        self.store(window.records, window.rows, entry, window.turns, gains[1], eps)
+        return self.norm(latent, gains[0], eps)
+
+    def score_and_route(
+        self, x: Tensor, matrix: Matrix, biases: tuple[Tensor, Tensor], is_image: Tensor, k: int, total: float
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """The router's logits, and then what `route` makes of them."""
+        logits = self.linear(x, matrix, wide=True)
+        return logits, *self.route(logits, biases, is_image, k, total)
 
 
 class TrainingKernels(Kernels):

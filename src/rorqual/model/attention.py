@@ -17,6 +17,7 @@ from rorqual.cache.step import Step
 from rorqual.config import Config, Role
 from rorqual.formats import Matrix, Storage
 from rorqual.kernels.attention import Entries
+from rorqual.kernels.store import Window
 from rorqual.model.compressor import Compressor
 from rorqual.model.indexer import Indexer
 from rorqual.model.norm import Gain
@@ -53,16 +54,16 @@ class Attention(nn.Module):
         self.indexer.write_keys(latent, rows, turns, step)
 
     def write_window(self, kv: Tensor, step: Step) -> None:
-        """Store each token's window entry, from its product with `wkv`."""
+        """Store the window entries of tokens that do not attend, from their product with `wkv`."""
         window, turns = step.memory.windows[self.layer], step.turns(self.ratio)
         step.ops.store(window, step.fresh_rows, kv, turns, self.kv_norm.weight, step.config.rms_norm_eps)
 
     def forward(self, x: Tensor, step: Step) -> Tensor:
         """[tokens, width] to the same."""
         ops, config, memory = step.ops, step.config, step.memory
-        latent, kv = ops.linear(x, self.wq_a, self.wkv).split_with_sizes([config.q_lora_rank, config.head_dim], 1)
-        self.write_window(kv, step)
-        latent = ops.norm(latent, self.q_norm.weight, config.rms_norm_eps)
+        fresh = Window(memory.windows[self.layer], step.fresh_rows, step.turns(self.ratio))
+        gains = self.q_norm.weight, self.kv_norm.weight
+        latent = ops.latents(x, (self.wq_a, self.wkv), gains, fresh, config.rms_norm_eps)
         if self.role in (Role.FULL, Role.REINDEX):
             self.indexer(x, latent, step)
 

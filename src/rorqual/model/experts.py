@@ -53,10 +53,9 @@ class MixtureOfExperts(nn.Module):
 
     def forward(self, x: Tensor, step: Step) -> Tensor:
         """[tokens, width] to the terms of the output, [tokens, active + 1, width]."""
-        ops, biases = step.ops, (self.gate.bias, self.gate.bias_vl)
-        logits = ops.linear(x, self.gate, wide=True)
-        chosen, weights = ops.route(
-            logits, biases, step.tokens.is_image, self.active, step.config.routed_scaling_factor
+        biases, total = (self.gate.bias, self.gate.bias_vl), step.config.routed_scaling_factor
+        logits, chosen, weights = step.ops.score_and_route(
+            x, self.gate, biases, step.tokens.is_image, self.active, total
         )
         if step.observer is not None:
             step.observer.routed(step, self.gate, logits, chosen)

@@ -89,7 +89,7 @@ class _Notes:
         self._ops, self._config, self._page_tokens = step.ops, step.config, step.memory.page_tokens
         self._first_page = step.memory.page_table[step.tokens.slot, :1].long()
         step.ops = copy.copy(step.ops)
-        vars(step.ops).update(gate_streams=self._gate_streams, attend=self._attend, route=self._route)
+        vars(step.ops).update(gate_streams=self._gate_streams, attend=self._attend, score_and_route=self._route)
 
     @property
     def _layer(self) -> int:
@@ -110,10 +110,10 @@ class _Notes:
             self.selections[layer] = (main.rows - first_row).masked_fill(main.rows < 0, -1)
         return self._ops.attend(queries, turns, sink, window, main)
 
-    def _route(self, *arguments: Any) -> tuple[Tensor, Tensor]:
-        chosen, weights = self._ops.route(*arguments)
+    def _route(self, *arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
+        logits, chosen, weights = self._ops.score_and_route(*arguments)
         self.routes.append((chosen.long(), weights.to(torch.float32, copy=True)))
-        return chosen, weights
+        return logits, chosen, weights
 
 
 def _gates(streams: Tensor, memory: Tensor, gains: tuple[Tensor, Tensor], is_image: Tensor, eps: float) -> Tensor:

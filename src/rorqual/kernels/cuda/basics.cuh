@@ -13,6 +13,19 @@ DEVICE void take_turn() {
     start_next_kernel();
 }
 
+// Whether this block is the last of `blocks` to get here. If so, it sees what the others wrote.
+DEVICE bool arrives_last(u32* ticket, int blocks) {
+    __shared__ bool last;
+    __syncthreads();
+    if (threadIdx.x == 0) {
+        __threadfence();
+        last = atomicInc(ticket, blocks - 1) == blocks - 1;
+        __threadfence();
+    }
+    __syncthreads();
+    return last;
+}
+
 // Whether an expert is elsewhere: on another rank, or by the table of addresses, if there is one, off the GPU.
 DEVICE bool is_absent(int expert, const i64* places) { return expert < 0 || (places && !places[expert]); }
 

@@ -64,6 +64,9 @@ def cache_directory() -> Path:
 
 
 def _declare(name: str, value: int | bool | float) -> str:
+    namespace, _, own = name.rpartition("::")
+    if namespace:
+        return f"namespace {namespace} {{\n{_declare(own, value)}}}\n"
     if isinstance(value, bool):
         return f"[[maybe_unused]] constexpr bool {name} = {str(value).lower()};\n"
     if isinstance(value, int):

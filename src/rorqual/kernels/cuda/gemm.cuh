@@ -1,7 +1,8 @@
 // What the two kernels for products with many tokens share: how the work is divided, and how it ends.
 //
 // A job is TOKENS columns by 8 * TILES rows of tiles, TILES for each warp. If there are too few jobs to fill the GPU,
-// SPLITS jobs share each row, and the last to finish adds up their sums in a fixed order.
+// SPLITS jobs share each row, and the last to finish adds up their sums in a fixed order. With ALONGSIDE, nothing here
+// depends on the kernel just before, so both run at once.
 #pragma once
 #include "pipeline.cuh"
 #include "product.cuh"
@@ -13,6 +14,21 @@ constexpr int INPUT_BYTES = TOKENS * TILE_COLUMNS * 2, WEIGHT_BYTES = WARPS * TI
 constexpr int WEIGHTS_AT = STAGES * INPUT_BYTES;
 constexpr int SUMS = TOKENS / 2;
 constexpr int BAND = 8;  // Batches that go down the rows together, so that both operands are found in L2.
+
+// Before what was made of the choices of experts is read.
+DEVICE void await_choices() {
+    if (ACTIVE && !ALONGSIDE) wait_for_inputs();
+}
+
+DEVICE void begin_product() {
+    if (!ALONGSIDE) wait_for_inputs();
+    start_next_kernel();
+}
+
+// The next kernel waits only for this one, which therefore must not end before its neighbour has.
+DEVICE void end_product() {
+    if (ALONGSIDE && blockIdx.x == gridDim.x - 1) wait_for_inputs();
+}
 
 // What sort_pairs made: the pairs in the order of their experts, cut into batches.
 struct Plan {

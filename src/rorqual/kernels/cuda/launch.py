@@ -50,6 +50,11 @@ def kernel(file: str | Path, name: str, /, **constants: int | bool | float) -> K
     return Kernel(file, name, constants)
 
 
+def within(namespace: str, constants: Constants) -> dict[str, int | bool | float]:
+    """For code that a file includes in a namespace."""
+    return {f"{namespace}::{name}": value for name, value in constants.items()}
+
+
 def multiprocessors(device: torch.device) -> int:
     return backend.multiprocessors(device)
 

@@ -7,9 +7,9 @@
 // ACTIVE        0, or the experts of a token. The matrices are then stacks, and a column of the product is a *pair*,
 //               token * ACTIVE + choice. Gated, a pair reads its token; otherwise it writes its term of that token.
 // WIDE          the output is fp32
-// ALONGSIDE     nothing here depends on the kernel just before, so both run at once
 // SPARSE        pairs whose expert is absent are left alone. It is absent if its number is negative or its place is 0.
-#pragma once
+//
+// This file and tiles.cuh may be included again in a namespace with other constants.
 #include "tiles.cuh"
 
 struct Product {
@@ -39,21 +39,6 @@ DEVICE const u8* tile_row(const Product& p, int expert, int tile, bool up) {
 
 DEVICE int input_row(int pair) { return GATED ? pair / PER_TOKEN : pair; }
 DEVICE int output_row(int pair) { return ACTIVE && !GATED ? pair + pair / PER_TOKEN : pair; }
-
-// Before the choices of experts, or what was made of them, are read.
-DEVICE void await_choices() {
-    if (ACTIVE && !ALONGSIDE) wait_for_inputs();
-}
-
-DEVICE void begin_product() {
-    if (!ALONGSIDE) wait_for_inputs();
-    start_next_kernel();
-}
-
-// The next kernel waits only for this one, which therefore must not end before its neighbour has.
-DEVICE void end_product() {
-    if (ALONGSIDE && blockIdx.x == gridDim.x - 1) wait_for_inputs();
-}
 
 DEVICE float swiglu(float gate, float up, float limit) {
     gate = fminf(gate * UNDO_WEIGHT_HEADROOM, limit);

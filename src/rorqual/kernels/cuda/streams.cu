@@ -1,4 +1,4 @@
-// Single-pass mHC for STREAMS streams of WIDTH channels, in two kernels.
+// Single-pass mHC for STREAMS streams of WIDTH channels: two kernels, or one for a few tokens.
 #include "basics.cuh"
 
 constexpr int MIXES = STREAMS * (STREAMS + 2), JOINED = STREAMS * WIDTH;
@@ -55,14 +55,13 @@ DEVICE void split_weights(const float* from, bool inside, u32 (&high)[4], u32 (&
     }
 }
 
-// The coefficients [tokens, MIXES]. A block projects one slice of the joined streams for `share` tokens, and the last
-// block of those tokens adds up the slices and runs Sinkhorn.
+// A block projects one slice of the joined streams for `share` tokens, and the last block of those tokens adds up the
+// slices and runs Sinkhorn. That one returns true, and has written their `coefficients`, [share, MIXES].
 //
-// They depend only on the sublayer's input. With `early`, this runs alongside the sublayer's last kernel.
-extern "C" __global__ void __launch_bounds__(WARPS * 32)
-    mix_coefficients(const bf16* streams, const float* fn, const float* scale, const float* base, float* partials,
-                     u32* tickets, float* coefficients, int tokens, int share, int early) {
-    __shared__ bool last;
+// They depend only on the sublayer's input, so this can run alongside the sublayer's last kernel.
+template <class Turn>
+DEVICE bool find_coefficients(const bf16* streams, const float* fn, const float* scale, const float* base,
+                              float* partials, u32* tickets, float* coefficients, int tokens, int share, Turn turn) {
     float* sums = (float*)dynamic_shared();  // [WARPS * 16, SUMS]
     const int lane = threadIdx.x % 32, warp = threadIdx.x / 32, g = lane / 4, t = lane % 4;
     const int channel = (blockIdx.x * WARPS + warp) * WARP_CHANNELS + t * 8;
@@ -77,8 +76,7 @@ extern "C" __global__ void __launch_bounds__(WARPS * 32)
             const int row = m * 8 + g, at = channel + half * 32;
             split_weights(fn + (i64)row * JOINED + at, row < MIXES && at < JOINED, high[half][m], low[half][m]);
         }
-    if (!early) wait_for_inputs();
-    start_next_kernel();
+    turn();
 
     uint4 next[2][2];
     auto load = [&](int top) {
@@ -126,13 +124,7 @@ extern "C" __global__ void __launch_bounds__(WARPS * 32)
         __syncthreads();
     }
 
-    if (threadIdx.x == 0) {
-        __threadfence();
-        last = atomicInc(tickets + blockIdx.y, SLICES - 1) == SLICES - 1;
-        __threadfence();
-    }
-    __syncthreads();
-    if (!last) return;
+    if (!arrives_last(tickets + blockIdx.y, SLICES)) return false;
     for (int i = threadIdx.x; i < count * SUMS; i += WARPS * 32) {
         float sum = 0.f;
 #pragma unroll
@@ -140,40 +132,50 @@ extern "C" __global__ void __launch_bounds__(WARPS * 32)
         sums[i] = sum;
     }
     __syncthreads();
-    if (threadIdx.x < count)
-        finish_token(sums + threadIdx.x * SUMS, scale, base, coefficients + (i64)(first + threadIdx.x) * MIXES);
-    if (early) wait_for_inputs();  // The next kernel waits only for this one.
+    if (threadIdx.x < count) finish_token(sums + threadIdx.x * SUMS, scale, base, coefficients + threadIdx.x * MIXES);
+    return true;
 }
 
-constexpr int THREADS = WIDTH / 8 <= 1024 ? ceil_div(WIDTH / 8, 32) * 32 : 1024, PASSES = ceil_div(WIDTH / 8, THREADS);
+extern "C" __global__ void __launch_bounds__(WARPS * 32)
+    mix_coefficients(const bf16* streams, const float* fn, const float* scale, const float* base, float* partials,
+                     u32* tickets, float* coefficients, int tokens, int share, int early) {
+    coefficients += (i64)blockIdx.y * share * MIXES;
+    auto turn = [&] { early ? start_next_kernel() : take_turn(); };
+    const bool last = find_coefficients(streams, fn, scale, base, partials, tickets, coefficients, tokens, share, turn);
+    if (last && early) wait_for_inputs();  // The next kernel waits only for this one.
+}
 
-// A block for each token. With TERMS, it writes their sum to the streams and mixes them. Given a gain, it then reads
-// the next sublayer's input. A token's coefficients start with its read weights, which are all it has without TERMS.
-extern "C" __global__ void __launch_bounds__(THREADS)
-    mix_streams(const bf16* streams, const bf16* terms, const float* coefficients, const bf16* gain, bf16* mixed,
-                float* read_weights, bf16* x) {
-    constexpr int COEFFICIENTS = TERMS ? MIXES : STREAMS;
-    __shared__ float c[MIXES], scratch[32];
-    const i64 token = blockIdx.x;
-    uint4 gains[PASSES], reads[PASSES];
+// A block takes a token. With TERMS, it writes their sum to the streams and mixes them. Given a gain, it then reads the
+// next sublayer's input. A token's coefficients start with its read weights, which are all it has without TERMS.
+//
+// If FOUND, this block has put them in `c`. Otherwise they are fetched from `coefficients`.
+template <int THREADS, bool FOUND>
+DEVICE void mix_token(i64 token, const bf16* streams, const bf16* terms, const float* coefficients, float* c,
+                      const bf16* gain, bf16* mixed, float* read_weights, bf16* x) {
+    constexpr int PASSES = ceil_div(WIDTH / 8, THREADS), COEFFICIENTS = FOUND ? 0 : TERMS ? MIXES : STREAMS;
+    __shared__ float scratch[32];
+    uint4 gains[PASSES], reads[PASSES], sums[PASSES];
+    u32 olds[PASSES][STREAMS][4];
 #pragma unroll
     for (int pass = 0; pass < PASSES; ++pass)
         if (const int at = pass * THREADS + threadIdx.x; gain && at < WIDTH / 8) gains[pass] = ((const uint4*)gain)[at];
-    take_turn();
-
-    float squares = 0.f;
+    if (!FOUND) take_turn();
 #pragma unroll
     for (int pass = 0; pass < PASSES; ++pass) {
-        const int at = (pass * THREADS + threadIdx.x) * 8, safe = min(at, WIDTH - 8);
-        u32 old[STREAMS][4];
-        float y[8] = {};
+        const int safe = min((pass * THREADS + (int)threadIdx.x) * 8, WIDTH - 8);
 #pragma unroll
         for (int i = 0; i < STREAMS; ++i) {
             const uint4 chunk = *(const uint4*)(streams + token * JOINED + i * WIDTH + safe);
-            old[i][0] = chunk.x, old[i][1] = chunk.y, old[i][2] = chunk.z, old[i][3] = chunk.w;
+            u32(&old)[4] = olds[pass][i];
+            old[0] = chunk.x, old[1] = chunk.y, old[2] = chunk.z, old[3] = chunk.w;
         }
-        if (pass == 0)
-            for (int i = threadIdx.x; i < COEFFICIENTS; i += THREADS) c[i] = coefficients[token * COEFFICIENTS + i];
+    }
+    if (FOUND) take_turn();
+    for (int i = threadIdx.x; i < COEFFICIENTS; i += THREADS) c[i] = coefficients[token * COEFFICIENTS + i];
+#pragma unroll
+    for (int pass = 0; pass < PASSES; ++pass) {
+        const int safe = min((pass * THREADS + (int)threadIdx.x) * 8, WIDTH - 8);
+        float y[8] = {};
 #pragma unroll
         for (int term = 0; term < TERMS; ++term) {
             float values[8];
@@ -181,9 +183,17 @@ extern "C" __global__ void __launch_bounds__(THREADS)
 #pragma unroll
             for (int k = 0; k < 8; ++k) y[k] += values[k];
         }
-        unpack8(pack8(y), y);
-        if (pass == 0) __syncthreads();
+        sums[pass] = pack8(y);
+    }
+    __syncthreads();
 
+    float squares = 0.f;
+#pragma unroll
+    for (int pass = 0; pass < PASSES; ++pass) {
+        const int at = (pass * THREADS + threadIdx.x) * 8;
+        const u32(&old)[STREAMS][4] = olds[pass];
+        float y[8];
+        unpack8(sums[pass], y);
         float read[8] = {};
 #pragma unroll
         for (int j = 0; j < STREAMS; ++j) {
@@ -223,4 +233,22 @@ extern "C" __global__ void __launch_bounds__(THREADS)
         for (int k = 0; k < 8; ++k) read[k] = read[k] * inverse_rms * factors[k];
         store8(x + token * WIDTH + at, read);
     }
+}
+
+constexpr int TOKEN_THREADS = WIDTH / 8 <= 1024 ? ceil_div(WIDTH / 8, 32) * 32 : 1024;
+
+extern "C" __global__ void __launch_bounds__(TOKEN_THREADS)
+    mix_streams(const bf16* streams, const bf16* terms, const float* coefficients, const bf16* gain, bf16* mixed,
+                float* read_weights, bf16* x) {
+    __shared__ float c[MIXES];
+    mix_token<TOKEN_THREADS, false>(blockIdx.x, streams, terms, coefficients, c, gain, mixed, read_weights, x);
+}
+
+// Both at once. Each token has its own blocks, of which the last stays to wait for the sublayer's terms.
+extern "C" __global__ void __launch_bounds__(WARPS * 32, 2)
+    write_streams(const bf16* streams, const float* fn, const float* scale, const float* base, float* partials,
+                  u32* tickets, const bf16* terms, const bf16* gain, bf16* mixed, float* read_weights, bf16* x) {
+    __shared__ float c[MIXES];
+    if (find_coefficients(streams, fn, scale, base, partials, tickets, c, gridDim.y, 1, [] {}))
+        mix_token<WARPS * 32, true>(blockIdx.y, streams, terms, nullptr, c, gain, mixed, read_weights, x);
 }

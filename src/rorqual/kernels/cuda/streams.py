@@ -9,6 +9,8 @@ from rorqual.kernels.streams import Connection
 
 EARLY_TOKENS = 256
 """Up to here the coefficients cost latency, not bandwidth, and are hidden behind the sublayer's last kernel."""
+FUSED_TOKENS, FUSED_CHANNELS = 2, 24576
+"""Up to here one kernel does it all. Each token then reads the projection, and a block holds its streams."""
 
 
 def read_streams(streams: Tensor, weights: Tensor, gain: Tensor, eps: float) -> Tensor:
@@ -19,7 +21,13 @@ def read_streams(streams: Tensor, weights: Tensor, gain: Tensor, eps: float) -> 
 
 
 def write_streams(
-    streams: Tensor, terms: Tensor, connection: Connection, gain: Tensor | None, config: Config
+    streams: Tensor,
+    terms: Tensor,
+    connection: Connection,
+    gain: Tensor | None,
+    config: Config,
+    *,
+    invariant: bool = False,
 ) -> tuple[Tensor, Tensor, Tensor | None]:
     """The kernel launched just before this call must not be the one that wrote `streams`; it is the sublayer's."""
     assert streams.is_contiguous() and terms.is_contiguous()
@@ -31,15 +39,19 @@ def write_streams(
         work = scratch.reserved(streams.device, "coefficients", EARLY_TOKENS * floats)
     else:
         work = streams.new_empty(tokens * floats, dtype=torch.float32)
-    share = 16 if early else 128
-    assert tokens <= share * scratch.TICKETS
-    arguments = streams, *connection, work[tokens * mixes :], scratch.tickets(streams.device, "coefficients"), work
-    launch = _kernel("mix_coefficients", *constants)
-    launch((slices, -(-tokens // share)), 256, *arguments, tokens, share, early, shared=128 * (mixes + 1) * 4)
-
     mixed, weights = torch.empty_like(streams), work.new_empty(tokens, count)
     x = None if gain is None else streams.new_empty(tokens, width)
-    _kernel("mix_streams", *constants)(tokens, _threads(width), streams, terms, work, gain, mixed, weights, x)
+    inputs = streams, *connection, work[tokens * mixes :], scratch.tickets(streams.device, "coefficients")
+    outputs, shared = (gain, mixed, weights, x), 128 * (mixes + 1) * 4
+    if tokens <= FUSED_TOKENS and count * width <= FUSED_CHANNELS and not invariant:
+        _kernel("write_streams", *constants)((slices, tokens), 256, *inputs, terms, *outputs, shared=shared)
+        return mixed, weights, x
+
+    share = 16 if early else 128
+    assert tokens <= share * scratch.TICKETS
+    launch = _kernel("mix_coefficients", *constants)
+    launch((slices, -(-tokens // share)), 256, *inputs, work, tokens, share, early, shared=shared)
+    _kernel("mix_streams", *constants)(tokens, _threads(width), streams, terms, work, *outputs)
     return mixed, weights, x
 
 

@@ -3,26 +3,30 @@
 from functools import partial
 
 import torch
+from torch import Tensor
 
 from rorqual.config import Config
+from rorqual.formats import Matrix, PackedRecords
 from rorqual.kernels.cuda import Target, supported
 from rorqual.kernels.cuda.attention import attend
 from rorqual.kernels.cuda.compressor import pool_groups
 from rorqual.kernels.cuda.engram import fetch_rows, gate_streams, hash_ngrams
 from rorqual.kernels.cuda.experts import experts
 from rorqual.kernels.cuda.ferry import collect, post
+from rorqual.kernels.cuda.gemv import few_tokens
 from rorqual.kernels.cuda.indexer import index_scores
 from rorqual.kernels.cuda.linear import grouped_linear, linear
 from rorqual.kernels.cuda.locate import locate
 from rorqual.kernels.cuda.norm import norm
 from rorqual.kernels.cuda.rings import keep, look_back
-from rorqual.kernels.cuda.routing import route
+from rorqual.kernels.cuda.routing import route, score_and_route
 from rorqual.kernels.cuda.sampling import sample
 from rorqual.kernels.cuda.speculation import accept_drafts, lay_out_round
-from rorqual.kernels.cuda.store import store
+from rorqual.kernels.cuda.store import LATENT_CHANNELS, latents, store
 from rorqual.kernels.cuda.streams import read_streams, write_streams
 from rorqual.kernels.cuda.targets import HOPPER
 from rorqual.kernels.cuda.topk import block_scores, largest_k, top_k
+from rorqual.kernels.store import Window
 from rorqual.kernels.table import Kernels
 
 
@@ -58,14 +62,29 @@ class TunedKernels(Kernels):
         self.target = target
         """It names the numerics. Each launch finds its own, from its tensors' device."""
 
+    def latents(
+        self, x: Tensor, matrices: tuple[Matrix, Matrix], gains: tuple[Tensor, Tensor], window: Window, eps: float
+    ) -> Tensor:
+        fuses = self._fuses(x) and matrices[0].rows <= LATENT_CHANNELS and isinstance(window.records, PackedRecords)
+        return (latents if fuses else super().latents)(x, matrices, gains, window, eps)
+
+    def score_and_route(
+        self, x: Tensor, matrix: Matrix, biases: tuple[Tensor, Tensor], is_image: Tensor, k: int, total: float
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        return (score_and_route if self._fuses(x) else super().score_and_route)(x, matrix, biases, is_image, k, total)
+
+    def _fuses(self, x: Tensor) -> bool:
+        return not self.invariant and 0 < len(x) <= few_tokens(x.shape[1], x.device)
+
 
 class InvariantKernels(TunedKernels):
-    """Only products and attention cut their sums by the size of the step. Here they take a long prompt's way always."""
+    """Only products, mHC and attention cut their sums by the size of the step. Here they take a long prompt's way."""
 
     invariant = True
 
     linear = staticmethod(partial(linear, invariant=True))
     grouped_linear = staticmethod(partial(grouped_linear, invariant=True))
+    write_streams = staticmethod(partial(write_streams, invariant=True))
     attend = staticmethod(partial(attend, invariant=True))
     experts = staticmethod(partial(experts, invariant=True))
 

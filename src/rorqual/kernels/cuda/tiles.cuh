@@ -4,7 +4,6 @@
 // layout serves one token and thousands. A tile is 16 rows by 128 columns, and tiles follow one another along the rows.
 // A tile is PIECES of 512 bytes, 16 for each lane, and then its scales. For each step of 16 columns, lane 4g + t has
 // columns 2t, 2t + 1, 2t + 8 and 2t + 9 of rows 2g and 2g + 1, so its results are neighbours in the output.
-#pragma once
 #include "decode.cuh"
 
 constexpr int TILE_ROWS = 16, TILE_COLUMNS = 128, TILE_STEPS = 8;

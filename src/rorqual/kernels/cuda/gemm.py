@@ -1,0 +1,77 @@
+"""Launching a product for many tokens. See `gemm.cuh`."""
+
+import ctypes
+import functools
+
+import torch
+
+from rorqual.kernels.cuda import Target, kernel, multiprocessors, scratch, target
+from rorqual.kernels.cuda.product import Product, Shape, address
+from rorqual.kernels.cuda.tiles import TILE_BYTES, TILE_COLUMNS
+
+BATCHES = (16, 32, 64, 128)
+
+
+class _Plan(ctypes.Structure):
+    _fields_ = (("pairs", ctypes.c_void_p), ("batches", ctypes.c_void_p))
+
+
+def gemm(product: Product, *, invariant: bool = False, alongside: bool = False) -> None:
+    """If `invariant`, each sum is one chain along its row, whatever the size of a job. Sorted pairs always are.
+
+    If `alongside`, it runs with the kernel launched just before it, and so must not depend on that one.
+    """
+    shape, arguments, x, routing = product
+    if routing is None:
+        batch = batch_size(len(x), shape.BITS, shape.GATED, x.device)
+        plan, batches = _Plan(), -(-len(x) // batch)
+    else:
+        assert routing.batches is not None
+        batch, batches = routing.batch, len(routing.batches) - 1
+        plan = _Plan(address(routing.pairs), address(routing.batches))
+    processors, card = multiprocessors(x.device), target(x.device)
+    tuning = gemm_tuning(shape, batch, batches, processors, card)
+    if invariant:
+        tuning = tuning | {"SPLITS": 1}
+    jobs = batches * _row_blocks(shape, tuning["TILES"]) * tuning["SPLITS"]
+    partials = x.new_empty(jobs * 128 * tuning["TILES"] * batch if tuning["SPLITS"] > 1 else 0, dtype=torch.float32)
+    shared = tuning["STAGES"] * _stage_bytes(shape.BITS, batch, tuning["TILES"])
+    file = "gemm" if card.hopper else "portable_gemm"
+    launch = kernel(file, "gemm", **shape._asdict(), ALONGSIDE=alongside, TOKENS=batch, **tuning)
+    blocks, threads = (min(jobs, processors * tuning["RESIDENT"]), 384) if card.hopper else (jobs, 256)
+    launch(blocks, threads, arguments, plan, partials, scratch.tickets(x.device, "splits"), shared=shared)
+
+
+def batch_size(columns: float, bits: int, gated: bool, device: torch.device) -> int:
+    """The width of a job for about this many columns. Two stages must fit in shared memory."""
+    room = target(device).shared_bytes // 2
+    fitting = [size for size in BATCHES if _stage_bytes(bits, size, 1 + gated) <= room]
+    return next((size for size in fitting if columns <= size), fitting[-1])
+
+
+@functools.lru_cache(maxsize=4096)
+def gemm_tuning(shape: Shape, batch: int, batches: int, processors: int, card: Target) -> dict[str, int]:
+    """Tall jobs if they fit and there are enough of them; otherwise short ones, and then split ones."""
+    fits = shape.BITS < 16 and 2 * _stage_bytes(shape.BITS, batch, 2) <= card.shared_bytes
+    tiles = 2 if shape.GATED or (fits and batches * _row_blocks(shape, 2) >= processors * 0.9) else 1
+    stage = _stage_bytes(shape.BITS, batch, tiles)
+    room = 1 if shape.ACTIVE else processors // (batches * _row_blocks(shape, tiles))
+    splits = max(split for split in (1, 2, 3, 4, 6, 8) if split == 1 or split <= min(room, shape.across // 2))
+    half = card.shared_bytes // 2 - 1024
+    if card.hopper:
+        resident = 2 if batch * tiles <= 32 and 3 * stage <= half else 1
+        stages = min(8, (card.shared_bytes // resident - 1024) // stage)
+        return {"TILES": tiles, "STAGES": stages, "RESIDENT": resident, "SPLITS": splits, "BURST": 2}
+    # A block waits at its start and at every step, so a second one is worth more than deeper buffers.
+    resident = 2 if batch * tiles <= 64 and 2 * stage <= half else 1
+    stages = min(4, (half if resident == 2 else card.shared_bytes) // stage)
+    return {"TILES": tiles, "STAGES": stages, "RESIDENT": resident, "SPLITS": splits}
+
+
+def _row_blocks(shape: Shape, tiles: int) -> int:
+    return shape.GROUPS * -(-shape.GROUP_TILES // (8 if shape.GATED else 8 * tiles))
+
+
+def _stage_bytes(bits: int, batch: int, tiles: int) -> int:
+    """Inputs, weights and Hopper's two barriers."""
+    return batch * TILE_COLUMNS * 2 + 8 * tiles * TILE_BYTES[bits] + 16

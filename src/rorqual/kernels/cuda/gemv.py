@@ -1,0 +1,108 @@
+"""Launching products for a few tokens, and choosing how their blocks share the work. See `gemv.cuh`."""
+
+import functools
+from typing import NamedTuple
+
+import torch
+
+from rorqual.kernels.cuda import Target, kernel, multiprocessors, target
+from rorqual.kernels.cuda.compile import Constants
+from rorqual.kernels.cuda.launch import within
+from rorqual.kernels.cuda.product import Product, Shape
+from rorqual.kernels.cuda.tiles import TILE_BYTES, TILE_COLUMNS
+
+IN_FLIGHT_BYTES = 88 * 1024
+"""The buffers of `gemv` on one multiprocessor. They leave room for the next kernel's."""
+AT_ONCE = 1 << 20
+"""A `LEAD` longer than any row."""
+
+
+class Tuning(NamedTuple):
+    """The constants of `gemv.cuh`."""
+
+    K_WARPS: int
+    ROW_WARPS: int
+    DEPTH: int
+    AHEAD: int = 0
+    PACED: bool = False
+    LEAD: int = AT_ONCE
+
+
+class Launch(NamedTuple):
+    constants: Constants
+    blocks: int
+    threads: int
+    shared: int
+
+
+def few_tokens(columns: int, device: torch.device) -> int:
+    """Up to this many, each block of `gemv` can afford its own copy of the inputs."""
+    card = target(device)
+    return min(8 if columns <= 1024 else 4, (card.shared_bytes - _in_flight_bytes(card)) // _input_bytes(columns))
+
+
+def gemv(product: Product) -> None:
+    constants, blocks, threads, shared = lay_out(product)
+    chosen = product.x if product.routing is None else product.routing.chosen  # It tells the launcher the device.
+    kernel("gemv", "gemv", **constants)(blocks, threads, product.arguments, chosen, shared=shared)
+
+
+def gemv_experts(shared: Product, routed: Product) -> None:
+    """The same product of the shared expert and of the routed ones, in one launch."""
+    assert routed.routing is not None
+    tunings = tune_together(shared.shape, routed.shape, multiprocessors(shared.x.device), target(shared.x.device))
+    first, second = map(lay_out, (shared, routed), tunings)
+    constants = within("dense", first.constants) | within("routed", second.constants)
+    launch, arguments = kernel("gemv_experts", "gemv_experts", **constants), (shared.arguments, routed.arguments)
+    size = max(first.shared, second.shared)
+    launch(first.blocks + second.blocks, first.threads, *arguments, routed.routing.chosen, shared=size)
+
+
+def lay_out(product: Product, tuning: Tuning | None = None) -> Launch:
+    shape, _, x, routing = product
+    tuning = tuning or tune(shape, multiprocessors(x.device), target(x.device))
+    pairs, tokens = (1, len(x)) if routing is None else (routing.chosen.numel(), 1)
+    blocks, warps = shape.GROUPS * -(-shape.GROUP_TILES // tuning.ROW_WARPS), tuning.ROW_WARPS * tuning.K_WARPS
+    return Launch(shape._asdict() | tuning._asdict(), pairs * blocks, 32 * warps, shared_bytes(shape, tuning, tokens))
+
+
+def shared_bytes(shape: Shape, tuning: Tuning, tokens: int) -> int:
+    return tuning.K_WARPS * tuning.ROW_WARPS * tuning.DEPTH * _buffer_bytes(shape) + tokens * _input_bytes(
+        shape.COLUMNS
+    )
+
+
+@functools.cache
+def tune(shape: Shape, processors: int, card: Target) -> Tuning:
+    """Share each row among enough warps to keep the memory busy, and the buffers among the warps."""
+    rows = shape.GROUPS * shape.GROUP_TILES * max(1, shape.ACTIVE)
+    buffers = _in_flight_bytes(card) // _buffer_bytes(shape)
+    divisors = [warps for warps in range(1, min(10, buffers) + 1) if shape.across % warps == 0]
+    k_warps = next((warps for warps in divisors if rows * warps >= 12 * processors), divisors[-1])
+    fitting = processors * _in_flight_bytes(card) // (rows * k_warps * _buffer_bytes(shape))
+    depth = min(shape.across // k_warps, max(2, fitting), buffers // max(4, k_warps))
+    return Tuning(k_warps, max(1, 4 // k_warps), depth)
+
+
+@functools.cache
+def tune_together(shared: Shape, routed: Shape, processors: int, card: Target) -> tuple[Tuning, Tuning]:
+    """Both take blocks of one size."""
+    warps = max(each for each in range(1, 7) if shared.across % each == 0)
+    warps *= -(-4 // warps)
+    dense = max(each for each in range(1, warps + 1) if shared.across % each == 0 == warps % each)
+    sparse = 2 if routed.GATED and routed.across % 2 == 0 == warps % 2 else 1
+    return Tuning(dense, warps // dense, min(2, shared.across // dense)), Tuning(
+        sparse, warps // sparse, min(3 if routed.GATED else 4, routed.across // sparse)
+    )
+
+
+def _buffer_bytes(shape: Shape) -> int:
+    return (1 + shape.GATED) * TILE_BYTES[shape.BITS]
+
+
+def _in_flight_bytes(card: Target) -> int:
+    return min(IN_FLIGHT_BYTES, card.shared_bytes // 2)
+
+
+def _input_bytes(columns: int) -> int:
+    return -(-columns // TILE_COLUMNS) * TILE_COLUMNS * 2 + 64
