@@ -100,8 +100,8 @@ def test_a_reuse_layers_kernels_are_counted_with_pytorchs(tuned_device):
     for at in reusing:  # Two of PyTorch's, and a view.
         model.layers[at].attn.register_forward_hook(lambda _, __, out: (out + 0).clone().view(out.shape))
     counted = count_reuse_kernels(model)
-    # The streams are read before the layer is called, in two kernels.
-    assert counted == own[1] - own[0] + 2 + 2
+    # The streams are read before the layer is called.
+    assert counted == own[1] - own[0] + 1 + 2 == 11 + 2
 
 
 def test_by_default_the_whole_table_comes_out():

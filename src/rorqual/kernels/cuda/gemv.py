@@ -28,6 +28,11 @@ class Tuning(NamedTuple):
     LEAD: int = AT_ONCE
 
 
+MEASURED: dict[tuple[int, int, int], tuple[Tuning, ...]] = {}
+"""The released shapes on Hopper, by bits, columns and rows of tiles, from benchmarks/tune_gemv.py. A second is that of
+the routed experts beside the shared one."""
+
+
 class Launch(NamedTuple):
     constants: Constants
     blocks: int
@@ -75,6 +80,8 @@ def shared_bytes(shape: Shape, tuning: Tuning, tokens: int) -> int:
 @functools.cache
 def tune(shape: Shape, processors: int, card: Target) -> Tuning:
     """Share each row among enough warps to keep the memory busy, and the buffers among the warps."""
+    if len(known := _measured(shape, card)) == 1:
+        return known[0]
     rows = shape.GROUPS * shape.GROUP_TILES * max(1, shape.ACTIVE)
     buffers = _in_flight_bytes(card) // _buffer_bytes(shape)
     divisors = [warps for warps in range(1, min(10, buffers) + 1) if shape.across % warps == 0]
@@ -87,6 +94,8 @@ def tune(shape: Shape, processors: int, card: Target) -> Tuning:
 @functools.cache
 def tune_together(shared: Shape, routed: Shape, processors: int, card: Target) -> tuple[Tuning, Tuning]:
     """Both take blocks of one size."""
+    if len(known := _measured(shared, card)) == 2:
+        return known[0], known[1]
     warps = max(each for each in range(1, 7) if shared.across % each == 0)
     warps *= -(-4 // warps)
     dense = max(each for each in range(1, warps + 1) if shared.across % each == 0 == warps % each)
@@ -94,6 +103,10 @@ def tune_together(shared: Shape, routed: Shape, processors: int, card: Target) -
     return Tuning(dense, warps // dense, min(2, shared.across // dense)), Tuning(
         sparse, warps // sparse, min(3 if routed.GATED else 4, routed.across // sparse)
     )
+
+
+def _measured(shape: Shape, card: Target) -> tuple[Tuning, ...]:
+    return MEASURED.get((shape.BITS, shape.COLUMNS, shape.GROUPS * shape.GROUP_TILES), ()) if card.hopper else ()
 
 
 def _buffer_bytes(shape: Shape) -> int:
