@@ -125,7 +125,7 @@ def offloaded(options: argparse.Namespace, model: object) -> Iterator[tuple[Engi
         torch.cuda.reset_peak_memory_stats()
     with Traces() as traces, start(options, model, gpu_memory=options.gpu_memory, ram=options.ram) as engine:
         assert engine._loop.runner.offload is not None, "the model fits, so lower the budgets"
-        engine.generate([5], max_tokens=1)  # Each layer makes its table.
+        engine.generate([5], max_tokens=1)  # The trace makes its table.
         yield engine, traces
 
 
@@ -158,7 +158,7 @@ def decoding(
             "bound": 1 / bound,
             "share_of_bound": bound / seconds,
         }
-    traces.stop()
+    traces.follow(offload, 0.5)
 
 
 def first_token(engine: Engine, prompt: list[int]) -> dict:

@@ -18,21 +18,24 @@ class Traces:
     """Enter it before the engine starts, so that its graphs hold the lookup. The router still runs."""
 
     def __init__(self) -> None:
-        self._tables: dict[str, Tensor] = {}
-        """For each stack, int32 [POSITIONS, k]: what each position chooses, or -1 for the router's choice."""
+        self._table: Tensor | None = None
+        """int32 [stacks, POSITIONS, k]: what each position chooses in a decode step. Prompts follow the router."""
         self._random = np.random.default_rng(0)
 
     def __enter__(self) -> "Traces":
         self._usual = usual = Offloaded.forward
 
         def forward(module, x, chosen, weights, shared, step):
-            if module.stack.path not in self._tables:
+            stacks = module.offload.stacks
+            if self._table is None:
                 with torch.inference_mode(False):
-                    self._tables[module.stack.path] = chosen.new_full((POSITIONS, chosen.shape[1]), -1)
-            if not hasattr(step, "trace_rows"):
-                step.trace_rows = step.tokens.position % POSITIONS
-            traced = self._tables[module.stack.path].index_select(0, step.trace_rows)
-            return usual(module, x, torch.where(traced < 0, chosen, traced), weights, shared, step)
+                    choices = torch.arange(chosen.shape[1], dtype=chosen.dtype, device=chosen.device)
+                    self._table = choices.repeat(len(stacks), POSITIONS, 1)
+            if step.decoding:
+                if not hasattr(step, "traced"):
+                    step.traced = self._table.index_select(1, step.tokens.position % POSITIONS)
+                chosen = step.traced[stacks.index(module.stack)]
+            return usual(module, x, chosen, weights, shared, step)
 
         Offloaded.forward = forward
         return self
@@ -43,18 +46,14 @@ class Traces:
     def follow(self, offload: Offload, hit_rate: float) -> None:
         """Hits come from a fixed set that fits on the device, and misses evenly from all the others."""
         hot = (offload.places.rack_slots or 0) // len(offload.stacks)
-        for stack in offload.stacks:
-            table, experts = self._tables[stack.path], np.tile(np.arange(len(stack.keys)), (POSITIONS, 1))
+        for stack, table in zip(offload.stacks, self._table, strict=True):
+            experts = np.tile(np.arange(len(stack.keys)), (POSITIONS, 1))
             hits, misses = (self._random.permuted(tier, axis=1) for tier in np.split(experts, [hot], axis=1))
             active = table.shape[1]
             # Each row is hits and then misses, and the count of hits says where its window of choices starts.
             starts = hot - self._random.binomial(active, hit_rate, (POSITIONS, 1))
             window = starts.clip(0, len(stack.keys) - active) + np.arange(active)
             table.copy_(torch.from_numpy(np.take_along_axis(np.hstack([hits, misses]), window, 1)))
-
-    def stop(self) -> None:
-        for table in self._tables.values():
-            table.fill_(-1)
 
 
 def decode_seconds(engine: Engine, steps: int, each_step: Callable[[], object] = lambda: None) -> float:

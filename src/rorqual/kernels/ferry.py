@@ -17,12 +17,12 @@ class Asked(NamedTuple):
 
 
 def post(
-    asked: Asked, position: Tensor, places: Tensor, host: Asked, kept: Asked, table: Tensor, terms: Tensor
+    asked: Asked, position: Tensor, places: Tensor, host: Asked, kept: Asked, table: Tensor, terms: Tensor, ready: Tensor | None
 ) -> None:
     """Copy `asked` to `host`, which is pinned, and to `kept`, and the pinned int64 `places` [experts] to `table`.
 
     Padding chooses -1, and the `terms` [tokens, k + 1, width] of every such choice become zero. A copy of `x` may be
-    empty, and is then left out.
+    empty, and is then left out. At the end `ready`, a pinned int32, becomes 1.
     """
     chosen = asked.chosen.masked_fill(position[:, None] < 0, -1)
     for copy in host, kept:
@@ -32,6 +32,8 @@ def post(
             copy.x.copy_(asked.x)
     table.copy_(places)
     terms[:, :-1].masked_fill_(chosen[..., None] < 0, 0)
+    if ready is not None:
+        ready.fill_(1)
 
 
 def collect(results: Tensor, pairs: Tensor, terms: Tensor) -> None:

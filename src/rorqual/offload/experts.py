@@ -45,6 +45,7 @@ INTERLUDE_SECONDS = 0.5
 ROUND = 8 * WAVE
 """The most experts that the bus and the CPU share before either waits for the other."""
 _RECENT_EXPERTS = 8192
+HELP = [False]
 
 
 @dataclasses.dataclass
@@ -119,7 +120,7 @@ class Offload:
         self._address_of = self._addresses.numpy()
         self._table = torch.empty(max(len(stack.keys) for stack in self.stacks), dtype=torch.int64, device=device)
         self._desk = Desk(config, places.decode_tokens, dtype, device)
-        self._decoding = Mailbox(config, places.decode_tokens, places.decode_tokens, dtype, device)
+        self._decoding = Mailbox(config, places.decode_tokens, places.decode_tokens, dtype, device, polled=True)
         self._prompting = Mailbox(config, places.step_tokens, places.host_tokens, dtype, device)
         self._mailbox = self._decoding
         self._interlude: Callable[[], None] | None = None
@@ -184,10 +185,14 @@ class Offload:
             kept = Asked(asked.x, torch.empty_like(asked.chosen), torch.empty_like(asked.weights))
             copy, terms = kept._replace(x=asked.x[:0]), asked.x.new_empty(shape[0], shape[1] + 1, asked.x.shape[1])
         addresses = self._addresses[stack.keys.start : stack.keys.stop]
-        step.ops.post(asked, step.tokens.position, addresses, mailbox.asked(*shape), copy, table, terms)
+        step.ops.post(asked, step.tokens.position, addresses, mailbox.asked(*shape), copy, table, terms, mailbox.ready)
         if mailbox.posted is not None:
             pause(mailbox.posted.record)
-        self._rack.fill_terms(kept, table, shared, terms)
+        try:
+            self._rack.fill_terms(kept, table, shared, terms)
+        except BaseException:
+            mailbox.withdraw()
+            raise
         pause(functools.partial(self._serve, _Request(stack, kept, terms, mailbox)))
         step.ops.collect(mailbox.tensors["results"], mailbox.tensors["pairs"], terms)
         return terms
@@ -198,6 +203,8 @@ class Offload:
             self._popularity.begin_step(tokens)
             self.seats.begin_step()
             self.shelf.seats.begin_step()
+        if HELP[0]:
+            self._host.wait()
         uses, pairs = mailbox.read(tokens, active, stack.keys.start)
         self._popularity.note(uses)
         missing = {key: count for key, count in uses.items() if not self._address_of.item(key)}

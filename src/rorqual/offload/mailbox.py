@@ -3,7 +3,9 @@
 Every layer uses the same. That is safe because the host waits for each layer's request before it answers.
 """
 
+import contextlib
 import math
+import time
 
 import numpy as np
 import torch
@@ -14,20 +16,25 @@ from rorqual.kernels.ferry import Asked
 from rorqual.weights.placement import host_table
 
 Shapes = dict[str, tuple[tuple[int, ...], torch.dtype]]
+POLL_SECONDS = 1e-3
+"""Polling holds Python's lock, and would never notice a fault of the device."""
 
 
 class Mailbox:
     """Pinned, for steps of up to `tokens`. The host can compute for those of up to `host_tokens`."""
 
-    def __init__(self, config: Config, tokens: int, host_tokens: int, dtype: torch.dtype, device: torch.device) -> None:
-        self.host_tokens = host_tokens
+    def __init__(self, config: Config, tokens: int, host_tokens: int, dtype: torch.dtype, device: torch.device, *, polled: bool = False) -> None:
+        """If `polled`, a request comes with a flag, which costs the GPU less than an event and fits in a graph."""
+        self.host_tokens, self._device = host_tokens, device
         self.tensors = {
             name: host_table((math.prod(shape) * kind.itemsize,), device).view(kind).view(shape)
             for name, (shape, kind) in self.shapes(config, tokens, host_tokens, dtype).items()
         }
         self.x, self.chosen, self.weights, self.results, self.pairs = map(_array, self.tensors.values())
         """NumPy's views, with bf16 as its bits. `results` and `pairs` are those of `collect`."""
-        self.posted = torch.cuda.Event() if device.type == "cuda" else None
+        self.ready = host_table((4,), device).view(torch.int32).zero_() if polled else None
+        self._flag = None if self.ready is None else self.ready.numpy()
+        self.posted = torch.cuda.Event() if device.type == "cuda" and not polled else None
         self.count_address = self.tensors["pairs"].data_ptr()
         self.filled = 0
         """The rows of `results` that are complete or under way."""
@@ -49,10 +56,25 @@ class Mailbox:
     def clear(self) -> None:
         self.filled = self.pairs[0] = 0
 
+    def withdraw(self) -> None:
+        """A request has been posted that nobody will read."""
+        if self._flag is not None:
+            if self._device.type == "cuda":
+                with contextlib.suppress(RuntimeError):
+                    torch.cuda.current_stream(self._device).synchronize()
+            self._flag[0] = 0
+
     def read(self, tokens: int, active: int, first_key: int) -> tuple[dict[int, int], dict[int, list[int]]]:
         """Wait for a layer's request. Returns the uses of each key, and its pairs if the host can compute them."""
         if self.posted is not None:
             self.posted.synchronize()
+        elif (flag := self._flag) is not None:
+            end = time.perf_counter() + POLL_SECONDS
+            while not flag.item(0) and time.perf_counter() < end:
+                pass
+            if not flag.item(0):
+                torch.cuda.current_stream(self._device).synchronize()
+            flag[0] = 0
         self.clear()
         chosen, pairs = self.chosen[: tokens * active], dict[int, list[int]]()
         if tokens > self.host_tokens:

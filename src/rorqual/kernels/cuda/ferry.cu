@@ -11,7 +11,8 @@ struct Asked {
 
 // A block for each token.
 extern "C" __global__ void post(const Asked asked, const int* position, const i64* places, int experts,
-                                const Asked host, const Asked kept, i64* table, uint4* terms) {
+                                const Asked host, const Asked kept, i64* table, uint4* terms,
+                                volatile int* ready, u32* ticket) {
     take_turn();
     const i64 token = blockIdx.x;
     const bool padding = position[token] < 0;
@@ -28,6 +29,12 @@ extern "C" __global__ void post(const Asked asked, const int* position, const i6
         if (padding || asked.chosen[token * ACTIVE + choice] < 0)
             for (int at = threadIdx.x; at < VECTORS; at += blockDim.x)
                 terms[(token * (ACTIVE + 1) + choice) * VECTORS + at] = make_uint4(0, 0, 0, 0);
+    if (!ready) return;
+    __syncthreads();
+    if (threadIdx.x) return;
+    __threadfence_system();
+    if (gridDim.x == 1) *ready = 1;
+    else if (atomicInc(ticket, gridDim.x - 1) == gridDim.x - 1) __threadfence_system(), *ready = 1;
 }
 
 // The count is negative while the CPU is still at work. Its threads need nothing from the GPU or Python to finish.

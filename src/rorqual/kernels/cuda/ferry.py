@@ -4,6 +4,7 @@ import ctypes
 
 from torch import Tensor
 
+from rorqual.kernels.cuda import scratch
 from rorqual.kernels.cuda.launch import Kernel, kernel
 from rorqual.kernels.ferry import Asked
 
@@ -13,12 +14,13 @@ COLLECTING_BLOCKS = 32
 
 
 def post(
-    asked: Asked, position: Tensor, places: Tensor, host: Asked, kept: Asked, table: Tensor, terms: Tensor
+    asked: Asked, position: Tensor, places: Tensor, host: Asked, kept: Asked, table: Tensor, terms: Tensor, ready: Tensor | None
 ) -> None:
     assert all(each.is_contiguous() for each in (*asked, position, *host, *kept, terms))
     launch, threads = _kernel("post", terms)
+    flag = ready, scratch.tickets(terms.device, "products")
     copies = _pointers(host), _pointers(kept)
-    launch(len(terms), threads, _pointers(asked), position, places, len(places), *copies, table, terms)
+    launch(len(terms), threads, _pointers(asked), position, places, len(places), *copies, table, terms, *flag)
 
 
 def collect(results: Tensor, pairs: Tensor, terms: Tensor) -> None:

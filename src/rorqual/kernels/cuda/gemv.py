@@ -28,7 +28,17 @@ class Tuning(NamedTuple):
     LEAD: int = AT_ONCE
 
 
-MEASURED: dict[tuple[int, int, int], tuple[Tuning, ...]] = {}
+MEASURED: dict[tuple[int, int, int], tuple[Tuning, ...]] = {
+    (16, 5120, 8080): (Tuning(1, 4, 2, 0, False, 0),),
+    (8, 5120, 112): (Tuning(10, 1, 3, 0, False, 1),),
+    (8, 1280, 2048): (Tuning(1, 16, 6, 0, False, AT_ONCE),),
+    (8, 4096, 512): (Tuning(4, 4, 3, 0, False, 4),),
+    (8, 8192, 320): (Tuning(4, 3, 2, 3, False, AT_ONCE),),
+    (16, 5120, 4): (Tuning(10, 1, 4, 0, True, AT_ONCE),),
+    (16, 5120, 24): (Tuning(10, 1, 4, 0, True, AT_ONCE),),
+    (8, 5120, 144): (Tuning(8, 1, 3, 0, False, 4), Tuning(1, 8, 3, 0, False, 4)),
+    (8, 2304, 320): (Tuning(3, 2, 4, 0, False, AT_ONCE), Tuning(1, 6, 2, 0, False, AT_ONCE)),
+}
 """The released shapes on Hopper, by bits, columns and rows of tiles, from benchmarks/tune_gemv.py. A second is that of
 the routed experts beside the shared one."""
 
