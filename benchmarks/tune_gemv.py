@@ -93,8 +93,7 @@ class Search:
         for at, (shape, tuning) in enumerate(zip(site, best, strict=True)):
             left = shape.across // tuning.K_WARPS - tuning.DEPTH
             for ahead in {0, min(1, left), min(2, left), left // 4, left // 2, left * 3 // 4, left}:
-                for paced in {False, ahead > 0}:
-                    found.append((*best[:at], tuning._replace(AHEAD=ahead, PACED=paced), *best[at + 1 :]))
+                found.append((*best[:at], tuning._replace(AHEAD=ahead), *best[at + 1 :]))
         return list(dict.fromkeys(found))
 
     def shapes(self, site: Site) -> list[Setting]:
@@ -147,12 +146,12 @@ def tune(search: Search, seconds: float) -> None:
     before = launch.launches.copy()
     search.step(search.fields)
     config, counted = model.config, launch.launches - before
-    widths = config.hidden_size, config.q_lora_rank, config.moe_intermediate_size, config.o_groups * config.o_lora_rank
+    widths = config.q_lora_rank, config.o_groups * config.o_lora_rank
     sites = [
         site
         for site, kernel in search.kernels.items()
         if kernel.name != "gemv" or site[0].GROUPS > 1 or (site[0].COLUMNS in widths and site[0].GROUP_TILES >= 320)
-    ]
+    ]  # Those that every layer has.
     print(json.dumps({"launches": counted, "microseconds": search.microseconds()}), flush=True)
     for settings, site in itertools.product([search.timings, search.shapes] * 3, sites[::-1]):
         if time.monotonic() < end:

@@ -161,6 +161,27 @@ def test_streams_go_on_in_the_middle_of_a_prompts_step(monkeypatch, drafts):
     assert offload_of(model)._popularity._rates.max() <= 1  # No prompt's uses were taken for one token's.
 
 
+def test_a_decode_step_is_queued_before_the_last_is_read_but_a_prompts_is_not():
+    with make_engine(offloaded("copied from RAM", numerics.CPU)) as engine:
+        loop, overlaps = engine._loop, []
+
+        def launch(batch, previous, usual=loop._launch):
+            overlaps.extend([previous is not None] * bool(batch.runs))
+            return usual(batch, previous)
+
+        loop._launch = launch
+        assert engine.generate(PROMPT, max_tokens=5, temperature=0).token_ids == TEXT["greedy_ids"][:5]
+    assert overlaps[-3:] == [True] * 3 and not any(overlaps[:-3])
+
+
+def test_a_request_that_was_posted_before_a_failure_is_withdrawn(monkeypatch):
+    model = offloaded("copied from RAM", numerics.CPU)
+    with monkeypatch.context() as patch, torch.no_grad(), pytest.raises(ZeroDivisionError):
+        patch.setattr(rack.Rack, "fill_terms", lambda *_: 1 / 0)
+        model(torch.tensor([IDS[:2]]))
+    assert offload_of(model)._decoding.ready.item() == 0
+
+
 def test_parking_and_interludes_lose_nothing_in_a_small_pool(monkeypatch):
     monkeypatch.setattr(experts, "INTERLUDE_SECONDS", 0.02)
     lengths = [62, 63, 64, 66, 70]

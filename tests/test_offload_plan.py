@@ -136,6 +136,15 @@ def test_on_a_skewed_trace_that_drifts_the_hit_rate_is_no_worse_than_lrus(trace,
     assert hits["ours"] >= hits["lru"]
 
 
+def test_the_score_of_an_unused_expert_ends_at_zero_and_not_among_the_subnormal_numbers():
+    popularity = Popularity(2)
+    popularity.begin_step(1)
+    popularity.note({0: 1})
+    for _ in range(4000):
+        popularity.begin_step(1)
+    assert popularity._rates[0, 0] == 0 < popularity.scores[0]
+
+
 def test_a_prompt_that_uses_every_expert_pushes_none_out():
     popularity, seats = tier(100)
     run_step(popularity, seats, next(drifting(0, 0, 0)))

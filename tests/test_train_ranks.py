@@ -69,10 +69,10 @@ def train(arguments, signals=None):
         return rorqual("train", *arguments, "--device", "cpu", "--json")
 
 
-def losses(run):
+def losses(run, kind="train"):
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-    return [event.value for event in EventAccumulator(str(run / "logs")).Reload().Scalars("train/loss")]
+    return [event.value for event in EventAccumulator(str(run / "logs")).Reload().Scalars(f"{kind}/loss")]
 
 
 def numbers(report, place=""):
@@ -239,11 +239,11 @@ def test_rows_that_arrive_as_a_rank_dies_are_not_written(monkeypatch):
 def test_two_ranks_on_gpus_follow_the_curve_of_one(data, tmp_path):
     """With one card they share it, over gloo."""
     sets = data / "text.txt", data / "chat.jsonl", data / "pictures.jsonl"
-    (recipe := tmp_path / "tiny.toml").write_text('extend = "tiny"\n[run]\nlog_steps = 1\n')
-    command = "train", "--data", *sets, "--config", recipe, "--steps", 60, "--out"
+    command = "train", "--data", *sets, "--preset", "tiny", "--steps", 60, "--out"
     device = "cuda" if torch.cuda.device_count() > 1 else "cuda:0"
     assert rorqual(*command, tmp_path / "one", "--device", "cuda").status == 0
     result = rorqual(*command, tmp_path / "two", "--device", device, "--ranks", 2)
     assert result.status == 0, result.err
     # The experts' kernels differ, and bf16 has under three digits.
-    assert losses(tmp_path / "two") == pytest.approx(losses(tmp_path / "one"), rel=0.03, abs=0.03)
+    one, two = (losses(tmp_path / name, "validation") for name in ("one", "two"))  # The clock sets other points.
+    assert len(one) == 8 and two == pytest.approx(one, rel=0.03)

@@ -175,11 +175,13 @@ class Loop:
         """Queue a step, and then hand on the results of the one before it."""
         soon = itertools.islice(self.scheduler.waiting, self.scheduler.slots.free + AHEAD_SEQUENCES)
         self.reuse.prefetch(soon, self._wake)
-        offloading = self.runner.offload is not None
-        if previous is not None and (offloading or any(s.request.constraint is not None for s in previous.sampling)):
+        # With offloading, a prompt's step returns only near its end, and other steps run in the middle of it.
+        prompting = previous is not None and previous.batch.prefill_tokens > 0
+        apart = self.runner.offload is not None and (prompting or not self.scheduler.only_decodes)
+        if previous is not None and (apart or any(s.request.constraint is not None for s in previous.sampling)):
             self._read(previous)
             previous = None
-        if offloading:  # An interlude publishes too, which would upset an older mark.
+        if apart:  # An interlude publishes too, which would upset an older mark.
             self.reuse.publish(self.reuse.ripe())
         return self._launch(self.scheduler.schedule(), previous)
 

@@ -76,6 +76,11 @@ class Scheduler:
         """With the number of its pages."""
         self.waiting: OrderedDict[Sequence, None] = OrderedDict()
 
+    @property
+    def only_decodes(self) -> bool:
+        """Whether the next step is sure to have no prompt tokens."""
+        return not (self.waiting or self.parked or any(each.position < each.prompt_tokens for each in self.running))
+
     def add(self, sequence: Sequence) -> None:
         self.waiting[sequence] = None
 

@@ -17,7 +17,14 @@ class Asked(NamedTuple):
 
 
 def post(
-    asked: Asked, position: Tensor, places: Tensor, host: Asked, kept: Asked, table: Tensor, terms: Tensor, ready: Tensor | None
+    asked: Asked,
+    position: Tensor,
+    places: Tensor,
+    host: Asked,
+    kept: Asked,
+    table: Tensor,
+    terms: Tensor,
+    ready: Tensor | None,
 ) -> None:
     """Copy `asked` to `host`, which is pinned, and to `kept`, and the pinned int64 `places` [experts] to `table`.
 

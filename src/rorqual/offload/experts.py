@@ -45,7 +45,6 @@ INTERLUDE_SECONDS = 0.5
 ROUND = 8 * WAVE
 """The most experts that the bus and the CPU share before either waits for the other."""
 _RECENT_EXPERTS = 8192
-HELP = [False]
 
 
 @dataclasses.dataclass
@@ -203,8 +202,8 @@ class Offload:
             self._popularity.begin_step(tokens)
             self.seats.begin_step()
             self.shelf.seats.begin_step()
-        if HELP[0]:
-            self._host.wait()
+            self.seats.rank()
+        self._host.wait()  # It joins in what is left of the layer before.
         uses, pairs = mailbox.read(tokens, active, stack.keys.start)
         self._popularity.note(uses)
         missing = {key: count for key, count in uses.items() if not self._address_of.item(key)}

@@ -23,7 +23,16 @@ POLL_SECONDS = 1e-3
 class Mailbox:
     """Pinned, for steps of up to `tokens`. The host can compute for those of up to `host_tokens`."""
 
-    def __init__(self, config: Config, tokens: int, host_tokens: int, dtype: torch.dtype, device: torch.device, *, polled: bool = False) -> None:
+    def __init__(
+        self,
+        config: Config,
+        tokens: int,
+        host_tokens: int,
+        dtype: torch.dtype,
+        device: torch.device,
+        *,
+        polled: bool = False,
+    ) -> None:
         """If `polled`, a request comes with a flag, which costs the GPU less than an event and fits in a graph."""
         self.host_tokens, self._device = host_tokens, device
         self.tensors = {

@@ -8,6 +8,7 @@ step on, so a prompt that goes through every expert once pushes nothing out.
 """
 
 import contextlib
+import itertools
 from collections.abc import Callable, Iterator, Mapping
 
 import numpy as np
@@ -28,6 +29,7 @@ Scores = npt.NDArray[np.float64]
 
 class Popularity:
     def __init__(self, keys: int) -> None:
+        self._begun = itertools.count()
         self.forget(keys)
 
     def forget(self, keys: int) -> None:
@@ -40,10 +42,16 @@ class Popularity:
         self._tokens, self._steps, self._gains, self._own = 1, 0, np.zeros(len(HALF_LIVES)), 0.0
 
     def begin_step(self, tokens: int) -> None:
+        """The GPU may be waiting for this. So it makes no large array, and does not wake the threads of a BLAS."""
+        (keys,) = (self.used != 0).nonzero()
         if self._own:
-            self._learn()
-        self._rates += self._gains[:, None] * (self.used - self._rates)
-        self.scores, self.used[:] = self._mix @ self._rates, 0
+            self._learn(keys)
+        self._rates *= 1 - self._gains[:, None]
+        self._rates[:, keys] += self._gains[:, None] * self.used[keys]
+        if next(self._begun) % _MEMORY_STEPS == 0:  # Subnormal numbers are slow.
+            self._rates[self._rates < 1e-30] = 0
+        np.einsum("i,ik->k", self._mix, self._rates, out=self.scores)
+        self.used[keys] = 0
         self._tokens, self._gains = tokens, 1 - 0.5 ** (min(tokens**0.5, LONGEST_STEP) / HALF_LIVES)
         self._own = float(self._mix @ self._gains) if tokens <= FEW_TOKENS else 0.0
 
@@ -70,10 +78,10 @@ class Popularity:
         """Whether a short step has used it, which its score does not show yet. A key may be -1."""
         return key >= 0 and self._own > 0 and self.used[key] > 0
 
-    def _learn(self) -> None:
-        """Least squares, without negative shares."""
+    def _learn(self, keys: npt.NDArray[np.intp]) -> None:
+        """Least squares, without negative shares. `keys` are those that were used."""
         self._gram += np.einsum("ik,jk->ij", self._rates, self._rates)
-        self._moments += self._rates @ self.used
+        self._moments += np.einsum("ik,k->i", self._rates[:, keys], self.used[keys])
         self._steps += 1
         if self._steps % _FIT_STEPS == 0 and self._gram.diagonal().all():
             for at in [*range(len(self._mix))] * 4:
@@ -97,13 +105,17 @@ class Seats:
     def begin_step(self) -> None:
         self._order, self._taken = None, 0
 
-    def claim(self, score: float, spared: Callable[[int], bool] = lambda _: False) -> int | None:
-        """A slot for a newcomer, if it deserves one that no `spared` key has. `vacate` it next."""
+    def rank(self) -> tuple[Scores, npt.NDArray[np.intp]]:
+        """It is done once in a step: by the first claim, or before that when there is time to spare."""
         if self._order is None:
             held = self.key_in[: self.open]
             worth = np.where(held < 0, -np.inf, self._worth()[held])
             self._order = worth[order := np.argsort(worth)], order
-        worth, order = self._order
+        return self._order
+
+    def claim(self, score: float, spared: Callable[[int], bool] = lambda _: False) -> int | None:
+        """A slot for a newcomer, if it deserves one that no `spared` key has. `vacate` it next."""
+        worth, order = self.rank()
         while self._taken < len(order) and score > worth[self._taken] * MARGIN:
             slot, self._taken = int(order[self._taken]), self._taken + 1
             if not spared(int(self.key_in[slot])):

@@ -22,7 +22,7 @@ class Rates:
     read_bytes_per_second: float
     prefill_flops: float = 522e12
     """What prefill achieves on one H100."""
-    layer_seconds: float = 65e-6
+    layer_seconds: float = 43e-6
     """What a layer of a decode step takes there beyond reading its weights."""
     collective_seconds: float = 20e-6
     """The least that a collective takes."""

@@ -18,11 +18,12 @@ from rorqual.offload.queues import Reads, aligned_bytes, open_queue
 from rorqual.offload.reader import Extent, Reader, room
 from rorqual.planning.speed import count_experts
 from rorqual.weights.checkpoint import Checkpoint
-from rorqual.weights.placement import host_table
+from rorqual.weights.placement import free_memory, host_table
 
 _SPAN_SECONDS = 0.3
-_BUFFER_BYTES = 1 << 29
-"""More than a CPU's caches hold."""
+_POOL_BYTES = 1 << 31
+"""Several times what a CPU's caches hold."""
+_LEAST_SHARD_BYTES = 1 << 29
 _PIECE_BYTES, _BATCH_READS = 64 << 20, 1024
 
 
@@ -33,7 +34,7 @@ def measure(loader: Loader) -> dict[str, float]:
         rates |= {"bus_bytes": bus_rate(loader.device), "cpu_bytes": cpu_rate(source.config)}
     shards = list(source.directory.glob("*.safetensors")) if isinstance(source, Checkpoint) else []
     largest = max(filter(Path.is_file, shards), key=lambda path: path.stat().st_size, default=None)
-    if largest is not None and largest.stat().st_size >= _BUFFER_BYTES:
+    if largest is not None and largest.stat().st_size >= _LEAST_SHARD_BYTES:
         if count_experts(loader).disk:
             rates["disk_bytes"] = disk_rate(largest)
         if loader.rows is not None:
@@ -52,13 +53,13 @@ def bus_rate(device: torch.device) -> float:
     return _PIECE_BYTES * _calls_a_second(copy)
 
 
-def cpu_rate(config: Config, pool_bytes: int = _BUFFER_BYTES) -> float:
+def cpu_rate(config: Config, pool_bytes: int = _POOL_BYTES) -> float:
     """Of the FP4 kernel, on one token's experts at a time."""
     from rorqual.kernels.host import HostExperts  # Numba is slow to import.
 
     form, active = Form(config), config.num_experts_per_tok
     size, width = sum(form.sizes), form.mlp.gate.columns
-    count = max(active, pool_bytes // size)
+    count = max(active, min(pool_bytes, free_memory(torch.device("cpu")) // 4) // size)
     pool = host_table((count, size), torch.device("cpu")).fill_(120)  # A sound scale, and sound codes too.
     addresses = pool.data_ptr() + size * np.arange(count)[:, None] + np.cumsum([0, *form.sizes[:-1]])
     x, out = np.ones((1, width), np.float32), np.empty((active, width), np.float32)

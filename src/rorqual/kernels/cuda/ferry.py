@@ -14,7 +14,14 @@ COLLECTING_BLOCKS = 32
 
 
 def post(
-    asked: Asked, position: Tensor, places: Tensor, host: Asked, kept: Asked, table: Tensor, terms: Tensor, ready: Tensor | None
+    asked: Asked,
+    position: Tensor,
+    places: Tensor,
+    host: Asked,
+    kept: Asked,
+    table: Tensor,
+    terms: Tensor,
+    ready: Tensor | None,
 ) -> None:
     assert all(each.is_contiguous() for each in (*asked, position, *host, *kept, terms))
     launch, threads = _kernel("post", terms)

@@ -82,10 +82,8 @@ DEVICE void multiply_rows(const Product& p, const int* chosen, int block) {
     if (HOPPER && lane < DEPTH) barrier_init(shared_address(&barriers[warp][lane]), MATRICES), fence_async();
     __syncwarp();
     for (int step = 0; step < DEPTH; ++step) fetch(step);
-    if constexpr (HOPPER && AHEAD > 0) {
-        if (PACED) barrier_wait(shared_address(&barriers[warp][0]), 0);
+    if constexpr (HOPPER && AHEAD > 0)
         if (lane < MATRICES) prefetch_l2(weights + DEPTH * TILE_BYTES, AHEAD * TILE_BYTES);
-    }
 
     wait_for_inputs();
     if (LEAD >= STEPS) start_next_kernel();

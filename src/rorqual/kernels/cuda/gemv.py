@@ -24,20 +24,18 @@ class Tuning(NamedTuple):
     ROW_WARPS: int
     DEPTH: int
     AHEAD: int = 0
-    PACED: bool = False
     LEAD: int = AT_ONCE
 
 
 MEASURED: dict[tuple[int, int, int], tuple[Tuning, ...]] = {
-    (16, 5120, 8080): (Tuning(1, 4, 2, 0, False, 0),),
-    (8, 5120, 112): (Tuning(10, 1, 3, 0, False, 1),),
-    (8, 1280, 2048): (Tuning(1, 16, 6, 0, False, AT_ONCE),),
-    (8, 4096, 512): (Tuning(4, 4, 3, 0, False, 4),),
-    (8, 8192, 320): (Tuning(4, 3, 2, 3, False, AT_ONCE),),
-    (16, 5120, 4): (Tuning(10, 1, 4, 0, True, AT_ONCE),),
-    (16, 5120, 24): (Tuning(10, 1, 4, 0, True, AT_ONCE),),
-    (8, 5120, 144): (Tuning(8, 1, 3, 0, False, 4), Tuning(1, 8, 3, 0, False, 4)),
-    (8, 2304, 320): (Tuning(3, 2, 4, 0, False, AT_ONCE), Tuning(1, 6, 2, 0, False, AT_ONCE)),
+    (8, 5120, 112): (Tuning(10, 1, 3, LEAD=1),),  # wq_a and wkv
+    (8, 1280, 2048): (Tuning(1, 16, 6),),  # wq_b
+    (8, 4096, 512): (Tuning(4, 4, 3, LEAD=4),),  # wo_a
+    (8, 8192, 320): (Tuning(4, 3, 2, AHEAD=3),),  # wo_b
+    (16, 5120, 4): (Tuning(10, 1, 4),),  # The router of 64 experts
+    (16, 5120, 24): (Tuning(10, 1, 4),),  # and of 384
+    (8, 5120, 144): (Tuning(8, 1, 3, LEAD=4), Tuning(1, 8, 3, LEAD=4)),  # Gate and up
+    (8, 2304, 320): (Tuning(3, 2, 4), Tuning(1, 6, 2)),  # Down
 }
 """The released shapes on Hopper, by bits, columns and rows of tiles, from benchmarks/tune_gemv.py. A second is that of
 the routed experts beside the shared one."""
@@ -65,7 +63,7 @@ def gemv(product: Product) -> None:
 def gemv_experts(shared: Product, routed: Product) -> None:
     """The same product of the shared expert and of the routed ones, in one launch."""
     assert routed.routing is not None
-    tunings = tune_together(shared.shape, routed.shape, multiprocessors(shared.x.device), target(shared.x.device))
+    tunings = tune_together(shared.shape, routed.shape, target(shared.x.device))
     first, second = map(lay_out, (shared, routed), tunings)
     constants = within("dense", first.constants) | within("routed", second.constants)
     launch, arguments = kernel("gemv_experts", "gemv_experts", **constants), (shared.arguments, routed.arguments)
@@ -102,17 +100,14 @@ def tune(shape: Shape, processors: int, card: Target) -> Tuning:
 
 
 @functools.cache
-def tune_together(shared: Shape, routed: Shape, processors: int, card: Target) -> tuple[Tuning, Tuning]:
+def tune_together(shared: Shape, routed: Shape, card: Target) -> tuple[Tuning, Tuning]:
     """Both take blocks of one size."""
     if len(known := _measured(shared, card)) == 2:
         return known[0], known[1]
-    warps = max(each for each in range(1, 7) if shared.across % each == 0)
-    warps *= -(-4 // warps)
-    dense = max(each for each in range(1, warps + 1) if shared.across % each == 0 == warps % each)
-    sparse = 2 if routed.GATED and routed.across % 2 == 0 == warps % 2 else 1
-    return Tuning(dense, warps // dense, min(2, shared.across // dense)), Tuning(
-        sparse, warps // sparse, min(3 if routed.GATED else 4, routed.across // sparse)
-    )
+    k_warps = max(each for each in range(1, 7) if shared.across % each == 0)
+    row_warps = -(-4 // k_warps)
+    dense = Tuning(k_warps, row_warps, min(2, shared.across // k_warps))
+    return dense, Tuning(1, k_warps * row_warps, min(3, routed.across))
 
 
 def _measured(shape: Shape, card: Target) -> tuple[Tuning, ...]:

@@ -25,8 +25,8 @@ NEXT, DONE, OPEN, PHASE, PHASE_START, THREADS, STOP, SEATS = 0, 128, 256, 264, 2
 ASLEEP, LOCK, CLOCK, SCRATCH = 0, 8, 128, 256
 SEAT_BYTES = SCRATCH + SCRATCH_BYTES
 
-SPIN_NS = 2_000_000
-"""How long a thread looks for work before it sleeps: a few layers in which no expert misses."""
+SPIN_NS = 10_000_000
+"""How long a thread looks for work before it sleeps: a whole decode step in which no expert misses."""
 PATIENCE_NS = 100_000
 """How long a thread looks for work before it offers its core, which one that holds an item may need."""
 FAN_OUT = 4
