@@ -245,5 +245,5 @@ def test_two_ranks_on_gpus_follow_the_curve_of_one(data, tmp_path):
     result = rorqual(*command, tmp_path / "two", "--device", device, "--ranks", 2)
     assert result.status == 0, result.err
     # The experts' kernels differ, and bf16 has under three digits.
-    one, two = (losses(tmp_path / name, "validation") for name in ("one", "two"))  # The clock sets other points.
+    one, two = (losses(tmp_path / name, "validation_data") for name in ("one", "two"))  # Others vary by clock.
     assert len(one) == 8 and two == pytest.approx(one, rel=0.03)
