@@ -18,14 +18,14 @@ def test_the_public_surface_is_as_pinned(part):
     assert not sorted(found - pinned), "These are new. Make them private, or document them and pin them."
 
 
-def test_only_its_own_folder_and_the_bench_touch_an_engines_private_members():
+def test_only_its_own_folder_touches_an_engines_private_members():
     """Others go through api/inside.py. A subclass's `self` and `super()` don't count."""
     package = Path(rorqual.__file__).parent
     private = {name for name in (*vars(rorqual.Engine), "_loop", "_prompts") if name[0] == "_" and name[1] != "_"}
     touched = [
         f"{path.relative_to(package)}:{node.lineno} {node.attr}"
         for path in package.rglob("*.py")
-        if not {"api", "bench", "bench.py"} & set(path.relative_to(package).parts)
+        if "api" not in path.relative_to(package).parts
         for node in ast.walk(ast.parse(path.read_bytes()))
         if isinstance(node, ast.Attribute)
         and node.attr in private

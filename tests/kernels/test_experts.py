@@ -52,6 +52,11 @@ def test_a_part_of_the_experts_gives_its_own_terms_and_zeros(tuned_device, token
             assert torch.equal(part[:, :-1], whole[:, :-1] * mine[..., None]) and torch.equal(part[:, -1], whole[:, -1])
 
 
+@pytest.mark.slow
+def test_the_measured_settings_give_the_same_experts(tuned_device):
+    check_experts(5120, 2304, 3, 2, 1.0, [1, 4], tuned_device)
+
+
 @pytest.mark.gpu
 def test_384_experts_of_the_released_shapes_match(hopper_device):
     check_experts(5120, 2304, 384, 6, 1.0, [1, 4, 6, 64, 1000, 2000, 4200], hopper_device)

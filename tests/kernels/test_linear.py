@@ -6,7 +6,7 @@ import torch
 from operands import BF16_STEP, error, matrices, normal
 from rorqual.formats import Storage
 from rorqual.kernels import linear as twin
-from rorqual.kernels.cuda import launches, linear, tiles
+from rorqual.kernels.cuda import gemv, launches, linear, target, tiles
 from rorqual.kernels.cuda.gemv import few_tokens
 
 # Both sides multiply the same numbers exactly and add in fp32, in different orders; tensor cores truncate as they add.
@@ -50,6 +50,17 @@ def check_linear(storage, rows, columns, token_counts, device, wide):
 )
 def test_products_of_awkward_shapes_match(tuned_device, storage, rows, columns, wide):
     check_linear(storage, rows, columns, [1, 3, 7, 17, 300], tuned_device, wide)
+
+
+@pytest.mark.parametrize("key", [key for key, tunings in gemv.MEASURED.items() if len(tunings) == 1], ids=str)
+def test_the_measured_settings_give_the_same_products(tuned_device, key, monkeypatch):
+    """On fewer rows, which do not fill the last block."""
+    (bits, columns, _), (tuning,) = key, gemv.MEASURED[key]
+    monkeypatch.setattr(gemv, "tune", lambda *_: tuning)
+    storage = Storage.FP8 if bits == 8 else Storage.BF16
+    if not target(tuned_device).hopper:
+        pytest.skip("they are for Hopper")
+    check_linear(storage, (16 * tuning.ROW_WARPS + 32,), columns, [1, 4], tuned_device, wide=True)
 
 
 @pytest.mark.gpu

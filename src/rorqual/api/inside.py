@@ -34,6 +34,11 @@ class Inside:
         """Checks options and prompts, and makes the `Answer`s that the calls below take."""
         return self.engine._prompts
 
+    @property
+    def model(self) -> Transformer:
+        """It may be run only while the engine is idle."""
+        return self.engine._loop.runner.model
+
     def submit(self, answers: list[Answer]) -> None:
         """They go in together. The caller reads them, and cancels each that it leaves unfinished."""
         self.engine._submit(answers)

@@ -10,6 +10,7 @@ import torch
 
 import rorqual
 from rorqual.api.engine import Engine
+from rorqual.api.inside import Inside
 from rorqual.bench.cases import Cases, DecodeCase
 from rorqual.bench.launches import count_reuse_kernels
 from rorqual.bench.limits import Limits
@@ -72,7 +73,7 @@ class Report:
 
 def run_cases(engine: Engine, cases: Cases, limits: Limits, *, prefill: str) -> Report:
     """`prefill` is the engine's option. Every case is checked before any is run."""
-    info, model = engine.info, engine._loop.runner.model
+    info, model = engine.info, Inside(engine).model
     prefill = "full" if model.ops.invariant else prefill
     decode_cases, prefill_cases, long = cases.decode(info), cases.prefill(info), cases.long(info)
     bench = _Bench(engine, limits, cases.repeats, full=prefill == "full")

@@ -7,6 +7,7 @@ import numpy.typing as npt
 import torch
 
 from rorqual.api.engine import Engine
+from rorqual.api.inside import Inside
 from rorqual.bench.cases import SETTLING_STEPS, DecodeCase
 from rorqual.cache.step import Step
 from rorqual.engine.loop import StepReport
@@ -36,13 +37,13 @@ def time_prefill(engine: Engine, prompt_tokens: int, random: np.random.Generator
 def time_decode(engine: Engine, case: DecodeCase, random: np.random.Generator) -> Decoded:
     prompts = random.integers(engine.info.config.vocab_size, size=(case.batch, case.context_tokens))
     reports: list[StepReport] = []
-    engine._observe_steps(reports.append)
+    Inside(engine).observe_steps(reports.append)
     try:
         outputs = engine.generate_many(
             list(prompts), max_tokens=case.answer_tokens(engine.info), temperature=0, ignore_eos=True
         )
     finally:
-        engine._observe_steps(None)
+        Inside(engine).observe_steps(None)
     first = next(index for index, report in enumerate(reports) if report.decode_rows == case.batch) + SETTLING_STEPS
     timed = reports[first : first + case.steps + 1]
     assert [(report.decode_rows, report.prefill_tokens) for report in timed] == [(case.batch, 0)] * (case.steps + 1)
@@ -55,7 +56,7 @@ def count_experts(engine: Engine, answers: npt.NDArray[np.int64]) -> float:
 
     A graph can't be watched, so this is one forward pass over the ends of the answers. The engine must be idle.
     """
-    model, batch = engine._loop.runner.model, len(answers)
+    model, batch = Inside(engine).model, len(answers)
     if batch == 1:
         return model.config.num_experts_per_tok
     ends = torch.from_numpy(answers[:, -max(1, min(ROUTED_TOKENS, MAX_ROUTED_TOKENS // batch)) :])
