@@ -61,12 +61,13 @@ def decode_seconds(engine: Engine, steps: int, each_step: Callable[[], object] =
     ends: list[float] = []
 
     def observe(report) -> None:
-        if report.decode_rows and next(seen) >= SETTLING_STEPS:
+        # A step is reported after the next has run, so the last one's report comes too soon.
+        if report.decode_rows and 0 <= next(seen) - SETTLING_STEPS <= steps:
             ends.append(report.finished_at)
             each_step()
 
     seen = itertools.count()
     engine._observe_steps(observe)
-    engine.generate([5], max_tokens=SETTLING_STEPS + steps + 2, temperature=0, ignore_eos=True)
+    engine.generate([5], max_tokens=SETTLING_STEPS + steps + 3, temperature=0, ignore_eos=True)
     engine._observe_steps(None)
     return (ends[-1] - ends[0]) / (len(ends) - 1)

@@ -42,6 +42,7 @@ def test_what_was_written_is_there_after_a_restart(tmp_path, caplog):
     assert not caplog.records
 
 
+@pytest.mark.skipif(not hasattr(os, "RWF_NOWAIT"), reason="needs os.RWF_NOWAIT")
 def test_a_cold_context_is_read_past_the_page_cache_and_its_damage_is_a_miss(cache, caplog, monkeypatch):
     size, pages = 300_000, talk("a", 30).pages
     store, keys = cache.store(dataclasses.replace(ORIGIN, page_bytes=size)), [page.key for page in pages]
@@ -63,6 +64,14 @@ def test_a_cold_context_is_read_past_the_page_cache_and_its_damage_is_a_miss(cac
     direct = [at for at, data in enumerate(found) if isinstance(getattr(data, "obj", None), mmap.mmap)]
     assert direct == sorted({*range(26)} - {2, 4, 5, 6, 14})  # Two buffers are full.
     assert "and so are 3 more" in caplog.text
+
+
+def test_a_python_that_cannot_ask_the_page_cache_reads_a_long_context(cache, monkeypatch):
+    monkeypatch.delattr(os, "RWF_NOWAIT", raising=False)
+    store, pages = cache.store(dataclasses.replace(ORIGIN, page_bytes=300_000)), talk("a", 14).pages
+    expected = [data_of(page.key, 300_000) for page in pages]
+    store.write_pages(list(zip(pages, expected, strict=True)))
+    assert store.read([page.key for page in pages]) == expected
 
 
 def test_origins_never_meet(cache, store):

@@ -7,13 +7,25 @@ import os
 import random
 import shutil
 import threading
+import time
 
 import numpy as np
 import pytest
 import torch
 
 import rorqual
-from engines import CHECKPOINT, EXACT, IMAGE, IMAGE_MESSAGES, PROMPT, TEXT, TOLERANCE, assert_idle, make_engine
+from engines import (
+    CHECKPOINT,
+    EXACT,
+    IMAGE,
+    IMAGE_MESSAGES,
+    PROMPT,
+    TEXT,
+    TOLERANCE,
+    assert_idle,
+    make_engine,
+    record_steps,
+)
 from replaying import ReplayedGraphs
 from rorqual.loading import Loader
 from rorqual.offload import experts, host, placement, rack
@@ -172,6 +184,17 @@ def test_a_decode_step_is_queued_before_the_last_is_read_but_a_prompts_is_not():
         loop._launch = launch
         assert engine.generate(PROMPT, max_tokens=5, temperature=0).token_ids == TEXT["greedy_ids"][:5]
     assert overlaps[-3:] == [True] * 3 and not any(overlaps[:-3])
+
+
+def test_an_offloaded_decode_step_is_timed_as_it_ends_though_it_is_read_a_step_later():
+    with make_engine(offloaded("copied from RAM", numerics.CPU)) as engine:
+        runner, starts = engine._loop.runner, []
+        runner._queues = True  # As on a GPU.
+        runner.launch = lambda *arguments, usual=runner.launch: starts.append(time.perf_counter()) or usual(*arguments)
+        steps = record_steps(engine)
+        engine.generate(PROMPT, max_tokens=5, temperature=0)
+    assert len(steps) == len(starts) >= 5
+    assert all(step.finished_at < start for step, start in zip(steps, starts[1:], strict=False))
 
 
 def test_a_request_that_was_posted_before_a_failure_is_withdrawn(monkeypatch):

@@ -12,7 +12,7 @@ from rorqual.cache.paged import Layout
 from rorqual.engine.plan import Plan
 from rorqual.formats import Q4M, Q8, Matrix, Storage
 from rorqual.kernels.attention import Entries
-from rorqual.kernels.cuda import attention, ferry, linear, targets, tiles
+from rorqual.kernels.cuda import attention, ferry, launches, linear, targets, tiles
 from rorqual.kernels.cuda.compile import known_capabilities
 from rorqual.kernels.cuda.experts import fill_terms
 from rorqual.kernels.cuda.product import Routing
@@ -83,6 +83,16 @@ def test_the_largest_kernels_fit(build, capability):
     linear.linear(blank(4096, 2304), matrix(Storage.FP4, 5120, 2304))
     attend(4096, 64)
     assert {name: spilled for name, (_, _, spilled) in usage(build).items()} == {"gemv": 0, "gemm": 0, "attend": 0}
+
+
+@pytest.mark.parametrize("capability", [86])
+def test_a_router_is_fused_with_its_choice_only_where_both_fit(build, capability):
+    biases = blank(512, dtype=torch.float32), blank(512, dtype=torch.float32)
+    for tokens, expected in (3, {"gemv_route"}), (4, {"gemv", "route"}):
+        launches.clear()
+        is_image = blank(tokens, dtype=torch.int32)
+        TUNED.ops.score_and_route(blank(tokens, 6016), matrix(Storage.BF16, 512, 6016), biases, is_image, 6, 1.5)
+        assert launches.keys() == expected
 
 
 class TestTheWholeModel:

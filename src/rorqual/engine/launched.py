@@ -67,7 +67,7 @@ class Launched:
     """bool [tokens], for a step with prompt tokens. In another step each sequence's logprobs tell."""
     event: torch.cuda.Event | None = None
     finished_at: float | None = None
-    """Known at once for the twins, which do the work as they are called."""
+    """Known at once for the twins, which do the work as they are called, and for offloaded decoding."""
 
     def wait(self) -> float:
         """Returns when the step finished, by `time.perf_counter`."""

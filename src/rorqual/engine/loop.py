@@ -5,8 +5,9 @@ the host. A sequence that turns out to have stopped has then run one step too ma
 see a token before the next is drawn, so it does not run ahead of one. Every sequence that was submitted is ended,
 whatever happens.
 
-With offloaded experts the host has a part in every layer, so nothing is gained by running ahead. A prompt's step can
-then take many seconds, and the sequences that decode get steps of their own in the middle of it.
+With offloaded experts the host has a part in every layer, so running ahead hands on each token a step late. It is done
+only among decode steps, where it still hides the host's work between them. A prompt's step can take many seconds, and
+the sequences that decode get steps of their own in the middle of it.
 """
 
 import dataclasses

@@ -58,6 +58,7 @@ class Runner:
         self.cache = PagedCache(layout, model.ops, model.dtype, self.device)
         self.sampler = Sampler(layout.slots, model.config.vocab_size, layout.drafts, model.ops, self.device)
         self.graphs = Graphs(self.device) if model.ops.tuned else None
+        self._queues = self.device.type == "cuda" and self.graphs is not None
         self._buckets = bucket_sizes(min(layout.slots, layout.step_tokens))
         self.speculator = Speculator(model, self.cache, self.sampler) if layout.drafter else None
         self.offload = offload_of(model)
@@ -92,9 +93,13 @@ class Runner:
         if self.device.type == "cuda":
             launched.event = torch.cuda.Event()
             launched.event.record()
-        if self.device.type != "cuda" or self.graphs is None:
+        if self._has_run(batch):
             launched.finished_at = time.perf_counter()
         return launched
+
+    def _has_run(self, batch: Batch) -> bool:
+        """Whether a step is over once it is launched. An offloaded one nearly is, and is read only after the next."""
+        return not self._queues or (self.offload is not None and not batch.prefill_tokens)
 
     def _park(self, batch: Batch) -> None:
         for sequence, slot, pages in batch.parked:

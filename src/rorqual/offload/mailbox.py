@@ -68,8 +68,9 @@ class Mailbox:
     def withdraw(self) -> None:
         """A request has been posted that nobody will read."""
         if self._flag is not None:
-            if self._device.type == "cuda":
-                with contextlib.suppress(RuntimeError):
+            with contextlib.suppress(RuntimeError):
+                # A capture has posted nothing, and would be spoilt by waiting.
+                if self._device.type == "cuda" and not torch.cuda.is_current_stream_capturing():
                     torch.cuda.current_stream(self._device).synchronize()
             self._flag[0] = 0
 

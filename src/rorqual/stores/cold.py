@@ -7,7 +7,6 @@ This is only a short cut: whatever is unusual is left to `Files.read`, which say
 import contextlib
 import mmap
 import os
-import sys
 from collections.abc import Sequence
 
 from rorqual.stores.entries import Data
@@ -22,7 +21,8 @@ LEAST_BYTES = 64 << 10
 
 def entries_in_buffer(data_bytes: int) -> int:
     """0 if entries of this size are not to be read in this way."""
-    return BUFFER_BYTES // _room(data_bytes) if sys.platform == "linux" and data_bytes >= LEAST_BYTES else 0
+    able = hasattr(os, "RWF_NOWAIT")  # Only Linux has it, and conda's Python lacks it even there.
+    return BUFFER_BYTES // _room(data_bytes) if able and data_bytes >= LEAST_BYTES else 0
 
 
 def read_cold(files: Files, names: Sequence[bytes], data_bytes: int) -> dict[bytes, Data]:

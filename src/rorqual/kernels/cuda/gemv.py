@@ -48,10 +48,11 @@ class Launch(NamedTuple):
     shared: int
 
 
-def few_tokens(columns: int, device: torch.device) -> int:
-    """Up to this many, each block of `gemv` can afford its own copy of the inputs."""
+def few_tokens(columns: int, device: torch.device, other_bytes: int = 0) -> int:
+    """Up to this many, each block of `gemv` can afford its own copy of the inputs, beside other shared memory."""
     card = target(device)
-    return min(8 if columns <= 1024 else 4, (card.shared_bytes - _in_flight_bytes(card)) // _input_bytes(columns))
+    room = card.shared_bytes - _in_flight_bytes(card) - other_bytes
+    return min(8 if columns <= 1024 else 4, room // _input_bytes(columns))
 
 
 def gemv(product: Product) -> None:

@@ -71,10 +71,11 @@ class TunedKernels(Kernels):
     def score_and_route(
         self, x: Tensor, matrix: Matrix, biases: tuple[Tensor, Tensor], is_image: Tensor, k: int, total: float
     ) -> tuple[Tensor, Tensor, Tensor]:
-        return (score_and_route if self._fuses(x) else super().score_and_route)(x, matrix, biases, is_image, k, total)
+        fuses = self._fuses(x, other_bytes=12 * matrix.rows + 2048)  # The static arrays of routing.cuh, rounded up.
+        return (score_and_route if fuses else super().score_and_route)(x, matrix, biases, is_image, k, total)
 
-    def _fuses(self, x: Tensor) -> bool:
-        return not self.invariant and 0 < len(x) <= few_tokens(x.shape[1], x.device)
+    def _fuses(self, x: Tensor, other_bytes: int = 0) -> bool:
+        return not self.invariant and 0 < len(x) <= few_tokens(x.shape[1], x.device, other_bytes)
 
 
 class InvariantKernels(TunedKernels):
