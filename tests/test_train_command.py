@@ -149,7 +149,9 @@ def test_a_run_stopped_inside_every_stage_ends_with_the_same_bits(every_kind, fi
 
 
 @pytest.mark.parametrize(("number", "saved"), [(signal.SIGTERM, True), (signal.SIGINT, False)])
-def test_only_ctrl_c_stops_at_once_when_it_is_repeated(number, saved, every_kind, tmp_path, monkeypatch):
+def test_only_ctrl_c_stops_at_once_when_it_is_repeated(number, saved, every_kind, tmp_path, monkeypatch, request):
+    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's background job ignores it.
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, inherited))
     for _ in range(2):
         signal_after(monkeypatch, [1], number)
     result = rorqual(*every_kind, "--out", tmp_path)
