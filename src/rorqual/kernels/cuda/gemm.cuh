@@ -72,7 +72,7 @@ DEVICE bool join_splits(int index, float (&sums)[TILES][SUMS], float4* partials,
     __syncwarp();
     if (!__any_sync(ALL_LANES, lane == 0 && atomicInc(tickets + place, SPLITS - 1) == SPLITS - 1)) return false;
     __threadfence();
-#pragma unroll
+#pragma unroll(HOPPER || VECTORS < 16 ? SPLITS : 1)  // Loading all at once can take more registers than there are.
     for (int split = 0; split < SPLITS; ++split)
 #pragma unroll
         for (int i = 0; i < VECTORS; ++i) {

@@ -245,7 +245,7 @@ extern "C" __global__ void __launch_bounds__(TOKEN_THREADS)
 }
 
 // Both at once. Each token has its own blocks, of which the last stays to wait for the sublayer's terms.
-extern "C" __global__ void __launch_bounds__(WARPS * 32, 2)
+extern "C" __global__ void __launch_bounds__(WARPS * 32, HOPPER ? 2 : 1)
     write_streams(const bf16* streams, const float* fn, const float* scale, const float* base, float* partials,
                   u32* tickets, const bf16* terms, const bf16* gain, bf16* mixed, float* read_weights, bf16* x) {
     __shared__ float c[MIXES];
