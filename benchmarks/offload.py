@@ -158,7 +158,7 @@ def decoding(
             "bound": 1 / bound,
             "share_of_bound": bound / seconds,
         }
-    traces.follow(offload, 0.5)
+    traces.follow(offload, 0.5)  # For the stream that decodes beside a prompt.
 
 
 def first_token(engine: Engine, prompt: list[int]) -> dict:

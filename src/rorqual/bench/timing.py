@@ -65,8 +65,8 @@ def count_experts(engine: Engine, answers: npt.NDArray[np.int64]) -> float:
     def record(layer: torch.nn.Module, inputs: tuple[torch.Tensor, Step]) -> None:
         assert isinstance(layer, MixtureOfExperts)
         (x, step), gate = inputs, layer.gate
-        logits = step.ops.linear(x, gate, wide=True)
-        chosen, _ = step.ops.route(logits, (gate.bias, gate.bias_vl), step.tokens.is_image, layer.active, 1.0)
+        biases = gate.bias, gate.bias_vl
+        _, chosen, _ = step.ops.score_and_route(x, gate, biases, step.tokens.is_image, layer.active, 1.0)
         by_position = chosen.cpu().view(*ends.shape, -1).unbind(1)
         counts.extend(len(experts.unique()) for experts in by_position[len(by_position) // 2 :])
 

@@ -55,15 +55,17 @@ class Attention(nn.Module):
 
     def write_window(self, kv: Tensor, step: Step) -> None:
         """Store the window entries of tokens that do not attend, from their product with `wkv`."""
-        window, turns = step.memory.windows[self.layer], step.turns(self.ratio)
-        step.ops.store(window, step.fresh_rows, kv, turns, self.kv_norm.weight, step.config.rms_norm_eps)
+        records, rows, turns = self._fresh(step)
+        step.ops.store(records, rows, kv, turns, self.kv_norm.weight, step.config.rms_norm_eps)
+
+    def _fresh(self, step: Step) -> Window:
+        return Window(step.memory.windows[self.layer], step.fresh_rows, step.turns(self.ratio))
 
     def forward(self, x: Tensor, step: Step) -> Tensor:
         """[tokens, width] to the same."""
         ops, config, memory = step.ops, step.config, step.memory
-        fresh = Window(memory.windows[self.layer], step.fresh_rows, step.turns(self.ratio))
         gains = self.q_norm.weight, self.kv_norm.weight
-        latent = ops.latents(x, (self.wq_a, self.wkv), gains, fresh, config.rms_norm_eps)
+        latent = ops.latents(x, (self.wq_a, self.wkv), gains, self._fresh(step), config.rms_norm_eps)
         if self.role in (Role.FULL, Role.REINDEX):
             self.indexer(x, latent, step)
 

@@ -51,11 +51,9 @@ class Shelf:
         """A source without files must fit. `worth` is that of `Seats`."""
         self._form, self.seats = form, Seats(len(names), slots, worth)
         self.memory = host_table((slots + READS_AHEAD, form.ram_bytes), device)
-        self._starts = np.tile(np.array(form.starts), (len(self.memory), 1))
-        """Where each slot's parts begin in it."""
         self._bases = self.memory.data_ptr() + form.ram_bytes * np.arange(len(self.memory))[:, None]
-        self.addresses = self._bases + self._starts
-        """int64 [slots, 6]"""
+        self.addresses = self._bases + form.starts
+        """int64 [slots, 6]: where each slot's parts begin."""
         if isinstance(source, Checkpoint):
             self._extents = [[source.extent(name + part) for part in PARTS] for name in names]
             self._reader = Reader({extent.path for own in self._extents for extent in own})
@@ -73,7 +71,7 @@ class Shelf:
             advance(sum(self._form.sizes))
 
     def starts(self, slot: int) -> list[int]:
-        return self._starts[slot].tolist()
+        return (self.addresses[slot] - self._bases[slot]).tolist()
 
     def parts(self, slot: int) -> list[Tensor]:
         return self._form.parts(self.memory[slot], self.starts(slot))
@@ -118,10 +116,9 @@ class Shelf:
     def _read(self, held: Held) -> tuple[Held, Pending]:
         if held.slot < self.seats.open:
             self.seats.vacate(held.slot)
-        extents, starts = self._extents[held.key], np.array(self._form.starts)
-        self._starts[held.slot] = starts + [extent.start % ALIGNMENT for extent in extents]
-        self.addresses[held.slot] = self._bases[held.slot] + self._starts[held.slot]
-        return held, self._reader.read(extents, (self._bases[held.slot] + starts).tolist())
+        extents, rooms = self._extents[held.key], self._bases[held.slot] + self._form.starts
+        self.addresses[held.slot] = rooms + [extent.start % ALIGNMENT for extent in extents]
+        return held, self._reader.read(extents, rooms.tolist())
 
     def _finish(self, held: Held, pending: Pending) -> Held:
         pending.wait()

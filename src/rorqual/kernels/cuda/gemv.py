@@ -81,9 +81,8 @@ def lay_out(product: Product, tuning: Tuning | None = None) -> Launch:
 
 
 def shared_bytes(shape: Shape, tuning: Tuning, tokens: int) -> int:
-    return tuning.K_WARPS * tuning.ROW_WARPS * tuning.DEPTH * _buffer_bytes(shape) + tokens * _input_bytes(
-        shape.COLUMNS
-    )
+    buffers = tuning.K_WARPS * tuning.ROW_WARPS * tuning.DEPTH
+    return buffers * _buffer_bytes(shape) + tokens * _input_bytes(shape.COLUMNS)
 
 
 @functools.cache
