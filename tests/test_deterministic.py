@@ -122,7 +122,8 @@ def test_tuned_logits_do_not_depend_on_chunks_or_neighbours(tuned_device):
     (alone,) = stepped(model, Feed(ids))
     mixed = stepped(model, Feed(random_ids(18, 1), [17, 1]), Feed(ids, [16, 3, 1]))[1]
     assert torch.equal(mixed, alone) and alone.isfinite().all()
-    assert "gemm" in launches and not launches.keys() & {"gemv", "join_splits"}
+    assert "gemm" in launches and not launches.keys() & {"join_splits", "write_streams"}
+    assert not any(name.startswith("gemv") for name in launches)
 
 
 @pytest.mark.slow

@@ -30,9 +30,10 @@ def test_writing_and_reading_the_streams_match(tuned_device, count, width, terms
         assert (weights - expected[1]).abs().max() < 2e-5
         assert error(new, expected[0]) < BF16_STEP / 2
         assert error(x, expected[2]) < BF16_STEP
+        # Two kernels read as `read_streams` does, at any size. The single one sums the squares in its own order.
+        *apart, exact = streams.write_streams(old, output, connection, gain, config, invariant=True)
+        assert torch.equal(streams.read_streams(*apart, gain, config.rms_norm_eps), exact)
         read = streams.read_streams(new, weights, gain, config.rms_norm_eps)
-        assert (
-            error(read, x) < BF16_STEP / 8 if tokens <= 2 else torch.equal(read, x)
-        )  # One kernel sums in its own order.
+        assert error(read, x) < BF16_STEP / 8 if tokens <= 2 else torch.equal(read, x)
         again, _, nothing = streams.write_streams(old, output, connection, None, config)
         assert torch.equal(again, new) and nothing is None
