@@ -152,7 +152,7 @@ class Step:
         key = ratio > 0, back
         if key not in self._turns:
             position = self.tokens.position - back if back else self.tokens.position
-            self._turns[key] = rotary.turns_at(position, rotary.frequencies(self.config, ratio > 0, position.device))
+            self._turns[key] = self.ops.turns_at(position, rotary.frequencies(self.config, ratio > 0, position.device))
         return self._turns[key]
 
     @property

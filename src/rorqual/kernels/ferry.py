@@ -29,7 +29,7 @@ def post(
     """Copy `asked` to `host`, which is pinned, and to `kept`, and the pinned int64 `places` [experts] to `table`.
 
     Padding chooses -1, and the `terms` [tokens, k + 1, width] of every such choice become zero. A copy of `x` may be
-    empty, and is then left out. At the end `ready`, a pinned int32, becomes 1.
+    empty, and is then left out. At the end `ready`, a pinned int64, becomes 1.
     """
     chosen = asked.chosen.masked_fill(position[:, None] < 0, -1)
     for copy in host, kept:

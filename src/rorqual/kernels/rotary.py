@@ -1,4 +1,4 @@
-"""Rotary embedding. It has no kernel of its own: the kernels that store and attend rotate as they go."""
+"""Rotary embedding. A step finds its angles once, and the kernels that store and attend rotate as they go."""
 
 import functools
 import math

@@ -13,6 +13,7 @@ from rorqual.kernels.indexer import index_scores, locate, selected_scores
 from rorqual.kernels.linear import grouped_linear, linear
 from rorqual.kernels.norm import norm
 from rorqual.kernels.rings import keep, look_back
+from rorqual.kernels.rotary import turns_at
 from rorqual.kernels.routing import route
 from rorqual.kernels.sampling import sample
 from rorqual.kernels.speculation import accept_drafts, lay_out_round
@@ -34,6 +35,7 @@ class Kernels:
     norm = staticmethod(norm)
     read_streams = staticmethod(read_streams)
     write_streams = staticmethod(write_streams)
+    turns_at = staticmethod(turns_at)
     look_back = staticmethod(look_back)
     keep = staticmethod(keep)
     store = staticmethod(store)

@@ -30,7 +30,7 @@ from rorqual.offload.mailbox import Desk, Mailbox
 from rorqual.offload.placement import ExpertPlaces
 from rorqual.offload.rack import WAVE, Delivery, Rack, TiledRack
 from rorqual.offload.ranking import Popularity, Scores, Seats
-from rorqual.offload.rates import measure
+from rorqual.offload.rates import cpu_shares, measure
 from rorqual.offload.shelf import Held, Shelf
 from rorqual.progress import Advance, progress_bar
 from rorqual.weights.checkpoint import Checkpoint
@@ -42,8 +42,10 @@ log = logging.getLogger(__name__)
 
 INTERLUDE_SECONDS = 0.5
 """How long a prompt's step goes on before it lets others decode. It notices between rounds."""
-ROUND = 8 * WAVE
-"""The most experts that the bus and the CPU share before either waits for the other."""
+ROUND = 4 * WAVE
+"""The most experts that are shared between the bus and the CPU at once."""
+SURPLUS = 0.25
+"""Rates vary. So until the last round the bus gets this much of a round in advance, and the next makes up for it."""
 _RECENT_EXPERTS = 8192
 
 
@@ -203,11 +205,19 @@ class Offload:
             self.seats.begin_step()
             self.shelf.seats.begin_step()
             self.seats.rank()
-        self._host.wait()  # It joins in what is left of the layer before.
-        uses, pairs = mailbox.read(tokens, active, stack.keys.start)
+        begun = self._begin_at_once(stack.keys, mailbox, active) if tokens == 1 else 0
+        if not begun:
+            self._host.wait()  # It joins in what is left of the layer before.
+        uses, pairs = mailbox.read(tokens, active, stack.keys.start, begun)
         self._popularity.note(uses)
         missing = {key: count for key, count in uses.items() if not self._address_of.item(key)}
-        self.counts.hit += len(uses) - len(missing)
+        self.counts.hit += len(uses) - len(missed := list(missing))
+        for pair in mailbox.pairs[1 : 1 + begun].tolist():
+            del missing[stack.keys.start + mailbox.chosen.item(pair)]
+        self.counts.in_ram += begun
+        self.counts.seconds += (busy := begun and begun * self.rates.compute)
+        if begun and not missing and not self._can_leave(mailbox):
+            self._host.wait()
         while True:
             if self._is_interlude_due():
                 assert self._interlude is not None
@@ -215,25 +225,47 @@ class Offload:
                 self._decoded_at = time.perf_counter()
             if not missing:
                 return
-            self._fetch(request, missing, pairs)
+            self._fetch(request, missing, pairs, missed, busy)
+
+    def _begin_at_once(self, keys: range, mailbox: Mailbox, active: int) -> int:
+        """Start the CPU on its share of one token's misses, among those in RAM that would earn no slot."""
+        if self._rack.invariant:
+            return 0
+        own, rates, popularity = slice(keys.start, keys.stop), self.rates, self._popularity
+        passing = popularity.scores[own] <= popularity.score_for(self.seats.price() + rates.toll)
+        slots = np.where(passing, self.shelf.seats.slot_of[own], -1)
+        return self._host.start_on_request(mailbox, self._address_of[own], slots, cpu_shares(rates, active))
+
+    def _can_leave(self, mailbox: Mailbox) -> bool:
+        """Whether the GPU can wait for the CPU by itself, while this thread queues the next layer."""
+        return mailbox is self._decoding and self._rack.tuned and not self._host.needs_help
 
     def _is_interlude_due(self) -> bool:
         return self._interlude is not None and time.perf_counter() - self._decoded_at > INTERLUDE_SECONDS
 
-    def _fetch(self, request: _Request, missing: dict[int, int], pairs: dict[int, list[int]]) -> None:
-        """Queue or compute the terms of the `missing`, and strike them off, until an interlude is due."""
+    def _fetch(
+        self, request: _Request, missing: dict[int, int], pairs: dict[int, list[int]], missed: list[int], busy: float
+    ) -> None:
+        """Queue or compute the terms of the `missing`, and strike them off, until an interlude is due.
+
+        Others of the layer's `missed` may be under way, and the CPU has just begun work of `busy` seconds.
+        """
         start = end = time.perf_counter()
         mailbox, (tokens, active), counts = request.mailbox, request.asked.chosen.shape, self.counts
         # The CPU rounds in another way than the GPU.
         rates = self.rates if pairs and not self._rack.invariant else self.rates._replace(compute=math.inf)
-        # The GPU can wait for the CPU by itself, so this thread queues the next layer in the meantime.
-        leaves = mailbox is self._decoding and self._rack.tuned and not self._host.needs_help
-        rounds = self.shelf.rounds(list(missing), self._popularity.claim_of, ROUND, self._is_interlude_due)
+        leaves, counted = self._can_leave(mailbox), start + busy
+        rounds = self.shelf.rounds(list(missing), self._popularity.claim_of, ROUND, self._is_interlude_due, missed)
         try:
             for ready in rounds:
                 held = {each.key: each for each in ready}
                 slots = self._admit(held, rates.toll / tokens)
-                copied, computed = rates.share({key: missing.pop(key) for key in held}, slots)
+                uses = {key: missing.pop(key) for key in held}
+                # Copies may outlast the round, unless the disk is about to overwrite them or an interlude would wait.
+                spills = rates.compute < math.inf and all(each.slot < self.shelf.seats.open for each in ready)
+                queued = self._rack.backlog() - (SURPLUS * len(ready) if missing and spills else 0)
+                lag = rates.lag + (queued * rates.copy if self._rack.spare else 0) - busy
+                (copied, computed), busy = rates._replace(lag=lag).share(uses, slots), 0
                 if computed:
                     own = [pairs[key] for key in computed]
                     self._host.start(mailbox, active, [held[key].slot for key in computed], own)
@@ -244,7 +276,7 @@ class Offload:
                 if missing or not leaves:
                     self._host.wait()
                 # After the last round the next layer's request shows that they are done.
-                if copied and missing:
+                if missing and not spills:
                     self._rack.wait_for_copies()
                 read = sum(each.was_read for each in ready)
                 counts.read += read
@@ -254,7 +286,7 @@ class Offload:
             self._host.wait()
             rounds.close()
             raise
-        counts.seconds += max(time.perf_counter(), end) - start
+        counts.seconds += max(time.perf_counter(), end, counted) - counted
 
     def _admit(self, keys: Iterable[int], toll: float) -> dict[int, int]:
         """The slots that some of these earn in the rack. An interlude may have put one there already."""

@@ -3,6 +3,8 @@
 import logging
 from collections.abc import Sequence
 
+import numpy as np
+import numpy.typing as npt
 import torch
 
 from rorqual.kernels import experts as twins
@@ -12,6 +14,8 @@ from rorqual.offload.shelf import Shelf
 
 FEW_THREADS = 4
 """With no more than this, the caller's help is worth more than what it could do meanwhile."""
+
+Integers = npt.NDArray[np.int64]
 
 log = logging.getLogger(__name__)
 
@@ -25,17 +29,17 @@ class Host:
         if not exact:
             from rorqual.kernels.host import HostExperts  # Numba is slow to import.
             from rorqual.kernels.host.cores import default_threads
+            from rorqual.kernels.host.lookout import Choices, Offer
 
+            self._choices, self._offer = Choices, Offer
             threads = min(default_threads(), torch.get_num_threads())  # Which ranks on one machine have divided.
             self._kernel = HostExperts(form.mlp.gate.columns, form.mlp.gate.rows, form.mlp.limit, threads)
             self.needs_help = threads <= FEW_THREADS
             log.info("Experts on the CPU use %s.", self._kernel.describe())
 
     def start(self, mailbox: Mailbox, active: int, slots: list[int], pairs: Sequence[Sequence[int]]) -> None:
-        """Begin to add results to the mailbox: those of `pairs[i]`, by the expert in the shelf's `slots[i]`.
-
-        What was begun before must be complete.
-        """
+        """Begin to add results to the mailbox: those of `pairs[i]`, by the expert in the shelf's `slots[i]`."""
+        self.wait()
         listed = [pair for own in pairs for pair in own]
         rows = slice(mailbox.filled, mailbox.filled + len(listed))
         flat, mailbox.filled = mailbox.pairs[1 + rows.start : 1 + rows.stop], rows.stop
@@ -50,6 +54,15 @@ class Host:
         for slot, own, out in zip(slots, pairs, results[rows].split([len(own) for own in pairs]), strict=True):
             at, mlp = torch.tensor(own), self._form.packed(self._shelf.parts(slot))
             out.copy_(twins.expert(x[at // active], mlp, None, weights[at, None]))
+
+    def start_on_request(self, mailbox: Mailbox, places: Integers, slots: Integers, shares: Integers) -> int:
+        """Wait for one token's request, and at once begin what is on offer; see `Offer`. Returns how many that is."""
+        if self._kernel is None or mailbox.flag is None:
+            return 0
+        active = len(shares) - 1
+        choices = self._choices(mailbox.flag, mailbox.chosen[:active], mailbox.weights, mailbox.pairs)
+        offer = self._offer(places, slots, self._shelf.addresses, shares)
+        return self._kernel.start_on_choices(mailbox.x, choices, offer, mailbox.results[:active])
 
     def wait(self) -> None:
         if self._kernel is not None:

@@ -41,8 +41,8 @@ class Mailbox:
         }
         self.x, self.chosen, self.weights, self.results, self.pairs = map(_array, self.tensors.values())
         """NumPy's views, with bf16 as its bits. `results` and `pairs` are those of `collect`."""
-        self.ready = host_table((4,), device).view(torch.int32).zero_() if polled else None
-        self._flag = None if self.ready is None else self.ready.numpy()
+        self.ready = host_table((8,), device).view(torch.int64).zero_() if polled else None
+        self.flag = None if self.ready is None else self.ready.numpy()
         self.posted = torch.cuda.Event() if device.type == "cuda" and not polled else None
         self.count_address = self.tensors["pairs"].data_ptr()
         self.filled = 0
@@ -67,25 +67,30 @@ class Mailbox:
 
     def withdraw(self) -> None:
         """A request has been posted that nobody will read."""
-        if self._flag is not None:
+        if self.flag is not None:
             with contextlib.suppress(RuntimeError):
                 # A capture has posted nothing, and would be spoilt by waiting.
                 if self._device.type == "cuda" and not torch.cuda.is_current_stream_capturing():
                     torch.cuda.current_stream(self._device).synchronize()
-            self._flag[0] = 0
+            self.flag[0] = 0
 
-    def read(self, tokens: int, active: int, first_key: int) -> tuple[dict[int, int], dict[int, list[int]]]:
-        """Wait for a layer's request. Returns the uses of each key, and its pairs if the host can compute them."""
+    def read(self, tokens: int, active: int, first_key: int, begun: int) -> tuple[dict[int, int], dict[int, list[int]]]:
+        """Wait for a layer's request. Returns the uses of each key, and its pairs if the host can compute them.
+
+        The first `begun` rows of its results may be under way already.
+        """
         if self.posted is not None:
             self.posted.synchronize()
-        elif (flag := self._flag) is not None:
+        elif (flag := self.flag) is not None:
             end = time.perf_counter() + POLL_SECONDS
             while not flag.item(0) and time.perf_counter() < end:
                 pass
             if not flag.item(0):
                 torch.cuda.current_stream(self._device).synchronize()
             flag[0] = 0
-        self.clear()
+        if not begun:
+            self.clear()
+        self.filled = begun
         chosen, pairs = self.chosen[: tokens * active], dict[int, list[int]]()
         if tokens > self.host_tokens:
             counts = np.bincount(chosen + 1)[1:].tolist()

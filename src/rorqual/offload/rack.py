@@ -6,6 +6,7 @@ written and read on one stream, so an expert can be evicted while a queued kerne
 
 import contextlib
 import itertools
+from collections import deque
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -84,6 +85,10 @@ class Rack:
         if self._device.type == "cuda":
             torch.cuda.current_stream().synchronize()
 
+    def backlog(self) -> int:
+        """How many of the copies have yet to end."""
+        return 0
+
     def fill_terms(self, asked: Asked, table: Tensor, shared: SwiGLU | None, terms: Tensor) -> None:
         """Queue the terms of the experts that have an address in `table`, int64 [experts], and of the shared one."""
         (x, chosen, weights), places, form = asked, table.tolist(), self._form
@@ -108,12 +113,13 @@ class TiledRack(Rack):
 
     def __init__(self, form: Form, slots: int, lendable: int, spare: int, device: torch.device) -> None:
         super().__init__(form, slots, lendable, spare, device)
+        self._copies = deque[torch.cuda.Event]()
         if device.type == "cuda":
             self._bus = torch.cuda.Stream(device)
             stages = torch.empty(STAGES, form.ram_bytes, dtype=torch.uint8, device=device)
             self._bus.wait_stream(torch.cuda.current_stream(device))  # Which may have had this memory before.
             stages.record_stream(self._bus)
-            self._stages = itertools.cycle([(stage, torch.cuda.Event(), torch.cuda.Event()) for stage in stages])
+            self._stages = itertools.cycle([(stage, torch.cuda.Event()) for stage in stages])
 
     def put(self, deliveries: Sequence[Delivery]) -> None:
         if self._device.type != "cuda":
@@ -122,21 +128,27 @@ class TiledRack(Rack):
             return
         bus, main = self._bus, torch.cuda.current_stream(self._device)
         for slot, stored, starts in deliveries:
-            stage, filled, emptied = next(self._stages)
+            stage, emptied = next(self._stages)
             emptied.wait(bus)
             torch.cuda.set_stream(bus)  # `torch.cuda.stream` takes longer than all the rest.
             try:
                 stage.copy_(stored, non_blocking=True)
             finally:
                 torch.cuda.set_stream(main)
-            filled.record(bus)
+            self._copies.append(filled := bus.record_event())
             filled.wait(main)
             self._tile(slot, stage, starts)
             emptied.record(main)
+        self.backlog()  # It lets go of old events.
 
     def wait_for_copies(self) -> None:
         if self._device.type == "cuda":
             self._bus.synchronize()
+
+    def backlog(self) -> int:
+        while self._copies and self._copies[0].query():
+            self._copies.popleft()
+        return len(self._copies)
 
     def fill_terms(self, asked: Asked, table: Tensor, shared: SwiGLU | None, terms: Tensor) -> None:
         routing = Routing(asked.chosen, asked.weights, partial=True, places=table)

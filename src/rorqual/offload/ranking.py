@@ -74,6 +74,10 @@ class Popularity:
         """The score of one that this step uses."""
         return float(self.scores[key] + self._own * self.used[key])
 
+    def score_for(self, claim: float) -> float:
+        """The score that makes this claim for a key that every token of the step uses."""
+        return claim - self._own
+
     def is_used(self, key: int) -> bool:
         """Whether a short step has used it, which its score does not show yet. A key may be -1."""
         return key >= 0 and self._own > 0 and self.used[key] > 0
@@ -113,10 +117,15 @@ class Seats:
             self._order = worth[order := np.argsort(worth)], order
         return self._order
 
+    def price(self) -> float:
+        """No score up to this earns a slot."""
+        worth, _ = self.rank()
+        return worth.item(self._taken) * MARGIN if self._taken < len(worth) else np.inf
+
     def claim(self, score: float, spared: Callable[[int], bool] = lambda _: False) -> int | None:
         """A slot for a newcomer, if it deserves one that no `spared` key has. `vacate` it next."""
-        worth, order = self.rank()
-        while self._taken < len(order) and score > worth[self._taken] * MARGIN:
+        _, order = self.rank()
+        while score > self.price():
             slot, self._taken = int(order[self._taken]), self._taken + 1
             if not spared(int(self.key_in[slot])):
                 return slot

@@ -1,12 +1,15 @@
 """What a missed expert costs on this machine, copied or computed, and how misses are shared between the two."""
 
+import functools
 import itertools
 import math
 import time
 from collections.abc import Callable, Collection, Mapping
 from typing import NamedTuple
 
-from rorqual.offload.host import Host
+import numpy as np
+
+from rorqual.offload.host import Host, Integers
 from rorqual.offload.mailbox import Mailbox
 from rorqual.offload.rack import Delivery, Rack
 from rorqual.offload.shelf import Shelf
@@ -28,7 +31,7 @@ class Rates(NamedTuple):
     each_token: float
     """For each further one."""
     lag: float = 0.0
-    """What the bus's share takes beyond its copies."""
+    """What the bus's share takes beyond its copies, less any time for which the CPU is already busy."""
 
     @property
     def toll(self) -> float:
@@ -51,6 +54,12 @@ class Rates(NamedTuple):
                 computed.append(rest.pop(0))
                 busy = done
         return copies, computed
+
+
+@functools.lru_cache(maxsize=16)
+def cpu_shares(rates: Rates, active: int) -> Integers:
+    """How many of one token's misses the CPU takes, for each count of them."""
+    return np.array([len(rates.share(dict.fromkeys(range(missed), 1), ())[1]) for missed in range(active + 1)])
 
 
 def measure(shelf: Shelf, rack: Rack, host: Host, mailbox: Mailbox, experts: int = 4) -> Rates:

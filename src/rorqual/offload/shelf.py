@@ -6,7 +6,7 @@ The CPU computes from here and the GPU copies from here. What does not earn a sl
 import contextlib
 import weakref
 from collections import deque
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Generator, Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -77,19 +77,24 @@ class Shelf:
         return self._form.parts(self.memory[slot], self.starts(slot))
 
     def rounds(
-        self, keys: Sequence[int], score: Callable[[int], float], most: int, stop: Callable[[], bool] = lambda: False
+        self,
+        keys: Sequence[int],
+        score: Callable[[int], float],
+        most: int,
+        stop: Callable[[], bool] = lambda: False,
+        in_use: Iterable[int] = (),
     ) -> Generator[list[Held], None, None]:
         """Yield `keys` in RAM, `most` at a time, while the disk reads ahead for later rounds.
 
-        A round's memory may be overwritten once the next is asked for. After `stop` it ends as soon as the disk is
-        idle, with some keys left out. No read outlasts it.
+        A round's spare slots may be overwritten once the next is asked for, but no other slot of these keys or of those
+        `in_use`. After `stop` it ends as soon as the disk is idle, with some keys left out. No read outlasts it.
         """
         slots = [self.seats.slot_of.item(key) for key in keys]
         if 0 < len(keys) <= most and min(slots) >= 0:  # As in most layers of a decode step.
             yield list(map(Held, keys, slots))
             return
         near = deque(Held(key, slot) for key, slot in zip(keys, slots, strict=True) if slot >= 0)
-        far, wanted = deque(key for key, slot in zip(keys, slots, strict=True) if slot < 0), set(keys)
+        far, wanted = deque(key for key, slot in zip(keys, slots, strict=True) if slot < 0), {*keys, *in_use}
         spare, reading = list(range(self.seats.open, len(self.memory))), deque[tuple[Held, Pending]]()
         try:
             while near or far or reading:

@@ -80,37 +80,48 @@ DEVICE void advance_softmax(float (&logits)[TILE_ENTRIES / 2], Bits present, flo
     }
 }
 
-// Weighs each split's result by its share of the softmax. A thread has 8 channels.
+// Weighs each split's result by its share of the softmax. A thread has the same 8 channels of JOINED heads. Few splits
+// mean many tokens, whose threads would otherwise leave no room for the next product to begin.
+constexpr int JOINS = ceil_div(HEADS, JOINED);
+
 extern "C" __global__ void join_splits(const Arguments a, bf16* out) {
     make_way();
     wait_for_inputs();
     const int index = blockIdx.x * blockDim.x + threadIdx.x, channel = index % (WIDTH / 8) * 8;
-    const int head = index / (WIDTH / 8) % HEADS, token = index / (WIDTH / 8) / HEADS;
+    const int first = index / (WIDTH / 8) % JOINS * JOINED, token = index / (WIDTH / 8) / JOINS;
     if (token >= a.tokens) return;
-    float logs[SPLITS], peak = VERY_LOW, total = 0.f, sums[8] = {};
-    uint4 parts[SPLITS];
+    float logs[JOINED][SPLITS];
+    uint4 parts[JOINED][SPLITS];
     float2 turns[4];
 #pragma unroll
     for (int k = 0; k < 4; ++k)
         turns[k] = channel >= PLAIN ? find_turn(a, token, channel + 2 * k) : make_float2(1.f, 0.f);
 #pragma unroll
-    for (int split = 0; split < SPLITS; ++split) {
-        const i64 row = ((i64)token * SPLITS + split) * HEADS + head;
-        parts[split] = *(const uint4*)(a.out + row * WIDTH + channel);
-        peak = fmaxf(peak, logs[split] = a.log_totals[row]);
+    for (int h = 0; h < JOINED; ++h)
+#pragma unroll
+        for (int split = 0; split < SPLITS; ++split) {
+            const i64 row = ((i64)token * SPLITS + split) * HEADS + min(first + h, HEADS - 1);
+            parts[h][split] = *(const uint4*)(a.out + row * WIDTH + channel), logs[h][split] = a.log_totals[row];
+        }
+#pragma unroll
+    for (int h = 0; h < JOINED; ++h) {
+        float peak = VERY_LOW, total = 0.f, sums[8] = {};
+#pragma unroll
+        for (int split = 0; split < SPLITS; ++split) peak = fmaxf(peak, logs[h][split]);
+#pragma unroll
+        for (int split = 0; split < SPLITS; ++split) {
+            float part[8];
+            unpack8(parts[h][split], part);
+            const float share = fast_exp2(logs[h][split] - peak);
+            total += share;
+#pragma unroll
+            for (int k = 0; k < 8; ++k) sums[k] += share * part[k];
+        }
+#pragma unroll
+        for (int k = 0; k < 8; ++k) sums[k] = __fdividef(sums[k], total);
+#pragma unroll
+        for (int k = 0; k < 4; ++k) turn(sums[2 * k], sums[2 * k + 1], turns[k].x, -turns[k].y);
+        if (HEADS % JOINED == 0 || first + h < HEADS)
+            store8(out + ((i64)token * HEADS + first + h) * WIDTH + channel, sums);
     }
-#pragma unroll
-    for (int split = 0; split < SPLITS; ++split) {
-        float part[8];
-        unpack8(parts[split], part);
-        const float share = fast_exp2(logs[split] - peak);
-        total += share;
-#pragma unroll
-        for (int k = 0; k < 8; ++k) sums[k] += share * part[k];
-    }
-#pragma unroll
-    for (int k = 0; k < 8; ++k) sums[k] = __fdividef(sums[k], total);
-#pragma unroll
-    for (int k = 0; k < 4; ++k) turn(sums[2 * k], sums[2 * k + 1], turns[k].x, -turns[k].y);
-    store8(out + (i64)index * 8, sums);
 }

@@ -10,6 +10,7 @@ from rorqual.kernels.cuda import kernel, multiprocessors, target
 from rorqual.kernels.cuda.records import RecordsArgument, argument
 
 MOST_SPLITS = 16
+JOINED_PARTS = 8
 
 
 class _Arguments(ctypes.Structure):
@@ -41,9 +42,11 @@ def attend(
 
     sizes = {"HEADS": heads, "WIDTH": width, "ROTARY": 2 * turns.shape[1], "WINDOW": counts[0], "MAIN": counts[1]}
     blocks, threads = (min(jobs * splits, room), 384) if hopper else (jobs * splits, 128)
-    kernel(file, "attend", **sizes, SPLITS=splits)(blocks, threads, arguments, out, shared=_shared_bytes(width, hopper))
+    joined = max(1, JOINED_PARTS // splits)
+    sizes |= {"SPLITS": splits, "JOINED": joined}
+    kernel(file, "attend", **sizes)(blocks, threads, arguments, out, shared=_shared_bytes(width, hopper))
     if splits > 1:
-        kernel(file, "join_splits", **sizes, SPLITS=splits)(-(-out.numel() // 1024), 128, arguments, out)
+        kernel(file, "join_splits", **sizes)(-(-tokens * -(-heads // joined) * width // 1024), 128, arguments, out)
     return out
 
 

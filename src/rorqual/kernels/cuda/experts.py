@@ -91,5 +91,6 @@ def _sort_pairs(routing: Routing, count: int, routed: SwiGLU, early: bool) -> Ro
     pairs, batches = chosen.new_empty(total), chosen.new_empty(1 + min(total, total // batch + count), 4)
     threads = min(1024, -(-total // 32) * 32)
     launch = kernel("sort_pairs", "sort_pairs", EXPERTS=count, SPARSE=routing.partial)
-    launch(1, threads, chosen, total, batch, pairs, batches, routing.places, early)
-    return routing._replace(batch=batch, pairs=pairs, batches=batches)
+    ready = scratch.reserved(chosen.device, "sorted", 1) if early else None
+    launch(1, threads, chosen, total, batch, pairs, batches, routing.places, ready)
+    return routing._replace(batch=batch, pairs=pairs, batches=batches, ready=ready)

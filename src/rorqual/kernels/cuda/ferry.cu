@@ -12,7 +12,7 @@ struct Asked {
 // A block for each token.
 extern "C" __global__ void post(const Asked asked, const int* position, const i64* places, int experts,
                                 const Asked host, const Asked kept, i64* table, uint4* terms,
-                                volatile int* ready, u32* ticket) {
+                                volatile i64* ready, u32* ticket) {
     take_turn();
     const i64 token = blockIdx.x;
     const bool padding = position[token] < 0;

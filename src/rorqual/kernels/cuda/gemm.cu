@@ -141,7 +141,7 @@ extern "C" __global__ void __launch_bounds__(384, RESIDENT)
     const Pipeline<2> claims{ring.barriers + STAGES * 16};
     if (threadIdx.x == 0) ring.init(GATHERERS + COPIERS, WARPS), claims.init(1, 384 / 32), fence_async();
     __syncthreads();
-    await_choices();
+    await_choices(plan);
     const int warp = __shfl_sync(ALL_LANES, threadIdx.x / 32, 0);
     const int batches = ACTIVE ? plan.batches[0].x : ceil_div(p.tokens, TOKENS), jobs = batches * ROW_BLOCKS * SPLITS;
     Turns turns{claims, (int*)(shared + BARRIERS_AT + (STAGES + 2) * 16), tickets + GATED, jobs};
@@ -149,7 +149,7 @@ extern "C" __global__ void __launch_bounds__(384, RESIDENT)
     if (warp >= WARPS) {
         shrink_registers<RESIDENT == 1 ? 56 : 48>();
         const bool gathers = warp < WARPS + GATHERERS / 32;
-        if (gathers) begin_product();  // Weights need not wait.
+        if (gathers && !plan.is_early()) begin_product();  // Weights need not wait.
         for (int index = blockIdx.x; index < jobs; index = turns.after(index)) {
             const Job job = find_job(index, batches, p, plan);
             if (gathers) gather_inputs(job, p, plan, shared_address(shared), ring);
@@ -158,16 +158,18 @@ extern "C" __global__ void __launch_bounds__(384, RESIDENT)
         wait_for_copies();
     } else {
         grow_registers<RESIDENT == 1 ? 224 : 96>();
-        begin_product();
+        if (!plan.is_early()) begin_product();
         float sums[TILES][SUMS] = {}, factors[TILES];
         if (STAGGERED && warp >= WARPS / 2 && blockIdx.x < jobs) sync_threads(1, WARPS * 32);
         for (int index = blockIdx.x; index < jobs; index = turns.after(index)) {
             const Job job = find_job(index, batches, p, plan);
             const Outputs outputs = find_outputs(job, p, plan);
             multiply(job, shared, ring, warp < WARPS / 2 && index == blockIdx.x, sums, factors);
+            if (plan.is_early() && index == blockIdx.x) begin_product();
             if (SPLITS == 1 || join_splits(index, sums, partials, tickets))
                 store_results(job, p, sums, factors, outputs);
         }
+        if (plan.is_early() && blockIdx.x >= jobs) begin_product();
         end_product();
     }
 }

@@ -17,11 +17,6 @@ constexpr int WEIGHTS_AT = STAGES * INPUT_BYTES;
 constexpr int SUMS = TOKENS / 2;
 constexpr int BAND = 8;  // Batches that go down the rows together, so that both operands are found in L2.
 
-// Before what was made of the choices of experts is read. A down product follows a gated one, which has waited.
-DEVICE void await_choices() {
-    if (ACTIVE && GATED) wait_for_inputs();
-}
-
 DEVICE void begin_product() {
     if (!ALONGSIDE) wait_for_inputs();
     start_next_kernel();
@@ -36,7 +31,25 @@ DEVICE void end_product() {
 struct Plan {
     const int* pairs;
     const int4* batches;  // The first has the count of the others, which have their expert, start and length.
+    // If not null, it shows when they are there. The kernel just before is then the shared expert's, which need not
+    // have ended until this one stores results or lets the next start.
+    const volatile int* ready;
+
+    DEVICE bool is_early() const { return HOPPER && ACTIVE && GATED && ready; }
 };
+
+// Before what was made of the choices of experts is read. A down product follows a gated one, which has waited.
+DEVICE void await_choices(const Plan& plan) {
+    if (plan.is_early()) {
+        if (threadIdx.x == 0) {
+            while (!*plan.ready) {}
+            __threadfence();
+        }
+        __syncthreads();
+    } else if (ACTIVE && GATED) {
+        wait_for_inputs();
+    }
+}
 
 struct Job {
     int expert, start, length;  // Its columns.

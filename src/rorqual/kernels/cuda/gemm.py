@@ -12,6 +12,7 @@ from rorqual.kernels.cuda.tiles import TILE_BYTES, TILE_COLUMNS
 
 BATCHES = (16, 32, 64, 128)
 CLAIM_BYTES, SHORT_KERNEL_BYTES = 48, 16 * 1024
+ENOUGH_SPLITS = 4
 STREAMED_TOKENS = 32
 """With more, gated products were measured to be quicker if their weights stay in L2 as long as anything else."""
 
@@ -33,7 +34,7 @@ class Tuning(NamedTuple):
 
 
 class _Plan(ctypes.Structure):
-    _fields_ = (("pairs", ctypes.c_void_p), ("batches", ctypes.c_void_p))
+    _fields_ = tuple((name, ctypes.c_void_p) for name in ("pairs", "batches", "ready"))
 
 
 def gemm(product: Product, *, invariant: bool = False, alongside: bool = False) -> None:
@@ -42,15 +43,16 @@ def gemm(product: Product, *, invariant: bool = False, alongside: bool = False) 
     If `alongside`, it runs with the kernel launched just before it, and so must not depend on that one.
     """
     shape, arguments, x, routing = product
+    processors, card = multiprocessors(x.device), target(x.device)
+    share = processors // 2 if alongside else processors
     if routing is None:
-        batch = batch_size(len(x), shape.BITS, shape.GATED, x.device)
+        batch = _narrowed(batch_size(len(x), shape.BITS, shape.GATED, x.device), len(x), shape, share)
         plan, batches = _Plan(), -(-len(x) // batch)
     else:
         assert routing.batches is not None
         batch, batches = routing.batch, len(routing.batches) - 1
-        plan = _Plan(address(routing.pairs), address(routing.batches))
-    processors, card = multiprocessors(x.device), target(x.device)
-    tuning = tune(shape, batch, batches, processors // 2 if alongside else processors, card)
+        plan = _Plan(address(routing.pairs), address(routing.batches), address(routing.ready))
+    tuning = tune(shape, batch, batches, share, card)
     if invariant:
         tuning = tuning._replace(SPLITS=1)
     if shape.GATED and len(x) > STREAMED_TOKENS:
@@ -75,6 +77,12 @@ def batch_size(columns: float, bits: int, gated: bool, device: torch.device) -> 
     room = target(device).shared_bytes // 2
     fitting = [size for size in BATCHES if _stage_bytes(bits, size, 1 + gated) <= room]
     return next((size for size in fitting if columns <= size), fitting[-1])
+
+
+def _narrowed(batch: int, tokens: int, shape: Shape, processors: int) -> int:
+    """A matrix with few rows fills the card better with narrow jobs, whose splits are also quicker to join."""
+    most = processors // (ENOUGH_SPLITS * _row_blocks(shape, 1))
+    return next((size for size in BATCHES if size < batch and -(-tokens // size) <= most), batch)
 
 
 @functools.lru_cache(maxsize=4096)

@@ -41,6 +41,8 @@ class Routing(NamedTuple):
     """If not zero, the pairs have been sorted into batches of this size."""
     pairs: Tensor | None = None
     batches: Tensor | None = None
+    ready: Tensor | None = None
+    """The flag of `sort_pairs.cu`."""
     partial: bool = False
     """Whether a choice may be -1. Its outputs are then not written."""
     places: Tensor | None = None

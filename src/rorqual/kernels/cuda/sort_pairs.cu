@@ -2,7 +2,7 @@
 //
 // The order within an expert varies from run to run. No result does, since a product's columns are independent.
 // With SPARSE, the pairs of absent experts are left out.
-// If `early`, the next kernel starts before the router has ended.
+// Given `ready`, the next kernels start before the router has ended. It is 0 from then until the batches are there.
 #include "basics.cuh"
 
 constexpr int THREADS = 1024, SHARE = ceil_div(EXPERTS, 32);
@@ -19,12 +19,12 @@ DEVICE int sum_before(int value) {
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS)
-    sort_pairs(const int* chosen, int count, int batch, int* pairs, int4* batches, const i64* places, int early) {
+sort_pairs(const int* chosen, int count, int batch, int* pairs, int4* batches, const i64* places, volatile int* ready) {
     __shared__ int lengths[SHARE * 32], starts[SHARE * 32], first_batches[SHARE * 32];
     for (int expert = threadIdx.x; expert < SHARE * 32; expert += blockDim.x) lengths[expert] = 0;
-    if (early) make_way();
-    take_turn();
+    if (ready && threadIdx.x == 0) *ready = 0, __threadfence(), make_way();
     __syncthreads();
+    take_turn();
 #pragma unroll 8
     for (int pair = threadIdx.x; pair < count; pair += blockDim.x)
         if (!SPARSE || !is_absent(chosen[pair], places)) atomicAdd(lengths + chosen[pair], 1);
@@ -49,4 +49,6 @@ extern "C" __global__ void __launch_bounds__(THREADS)
 #pragma unroll 8
     for (int pair = threadIdx.x; pair < count; pair += blockDim.x)
         if (!SPARSE || !is_absent(chosen[pair], places)) pairs[atomicAdd(starts + chosen[pair], 1)] = pair;
+    __syncthreads();
+    if (ready && threadIdx.x == 0) __threadfence(), *ready = 1;
 }

@@ -20,6 +20,7 @@ from rorqual.kernels.cuda.linear import grouped_linear, linear
 from rorqual.kernels.cuda.locate import locate
 from rorqual.kernels.cuda.norm import norm
 from rorqual.kernels.cuda.rings import keep, look_back
+from rorqual.kernels.cuda.rotary import turns_at
 from rorqual.kernels.cuda.routing import FUSED_TOKENS, route, score_and_route
 from rorqual.kernels.cuda.sampling import sample
 from rorqual.kernels.cuda.speculation import accept_drafts, lay_out_round
@@ -39,6 +40,7 @@ class TunedKernels(Kernels):
     norm = staticmethod(norm)
     read_streams = staticmethod(read_streams)
     write_streams = staticmethod(write_streams)
+    turns_at = staticmethod(turns_at)
     look_back = staticmethod(look_back)
     keep = staticmethod(keep)
     store = staticmethod(store)

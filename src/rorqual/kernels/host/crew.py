@@ -8,7 +8,6 @@ a ticket.
 
 import functools
 import threading
-import time
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -16,7 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rorqual.kernels.host import native
-from rorqual.kernels.host.native import atomic_add, atomic_load, atomic_replace, atomic_swap, compiled, pointer
+from rorqual.kernels.host.native import atomic_add, atomic_load, atomic_replace, atomic_swap, compiled, now, pointer
 from rorqual.kernels.host.work import JOB, PHASES, SCRATCH_BYTES, count_items, describe_job, do_item
 
 # Byte offsets in the crew's memory. What different threads write is two cache lines apart: they travel in pairs.
@@ -45,12 +44,12 @@ class Crew:
         self.jobs = np.zeros(1, JOB)
         """The one job. It may change only between `finish` and `begin`."""
         self._memory = aligned_zeros(SEATS + threads * SEAT_BYTES)
-        self._address, self._entries = self._memory.ctypes.data, _compile()
-        self._entries.prepare(self._address, threads)
+        self.address, self._entries = self._memory.ctypes.data, _compile()
+        self._entries.prepare(self.address, threads)
         self._workers: list[threading.Thread] = []
         try:
             for index in range(1, threads):
-                arguments = self._address, self.jobs, index
+                arguments = self.address, self.jobs, index
                 worker = threading.Thread(None, self._entries.serve, f"rorqual-experts-{index}", arguments, daemon=True)
                 worker.start()
                 self._workers.append(worker)
@@ -60,17 +59,17 @@ class Crew:
 
     def begin(self, *arrays: NDArray[Any]) -> bool:
         """Opens the job, unless `describe_job` refuses these arrays."""
-        return self._entries.begin(self._address, self.jobs, *arrays)
+        return self._entries.begin(self.address, self.jobs, *arrays)
 
     def finish(self) -> None:
-        self._entries.serve(self._address, self.jobs, 0)
+        self._entries.serve(self.address, self.jobs, 0)
 
     def close(self) -> None:
         self.finish()
-        self._entries.stop(self._address)
+        self._entries.stop(self.address)
         for worker in self._workers:
             worker.join()
-        self._entries.release(self._address)
+        self._entries.release(self.address)
 
 
 class _Entries(NamedTuple):
@@ -81,23 +80,19 @@ class _Entries(NamedTuple):
     release: Callable[..., None]
 
 
-_compiling = threading.Lock()
-
-
 @functools.cache
 def _compile() -> _Entries:
     jobs, out = np.zeros(1, JOB), np.zeros((1, 1), np.uint16)
     inputs: list[Any] = [out.copy(), np.zeros(1, np.int32), np.zeros(1, np.float32), np.zeros((1, 6), np.int64)]
     for array in inputs:
         array.flags.writeable = False  # So that both kinds are taken.
-    with _compiling:
-        return _Entries(
-            native.entry(_prepare, 0, 0),
-            native.entry(_begin, 0, jobs, *inputs, out),
-            native.entry(_serve, 0, jobs, 0),
-            native.entry(_stop, 0),
-            native.entry(_release, 0),
-        )
+    return _Entries(
+        native.entry(_prepare, 0, 0),
+        native.entry(begin_job, 0, jobs, *inputs, out),
+        native.entry(_serve, 0, jobs, 0),
+        native.entry(_stop, 0),
+        native.entry(_release, 0),
+    )
 
 
 def _prepare(crew: int, threads: int) -> None:
@@ -109,7 +104,7 @@ def _prepare(crew: int, threads: int) -> None:
         atomic_swap(crew + SEATS + index * SEAT_BYTES + LOCK, lock)
 
 
-def _begin(crew: int, jobs: Any, x: Any, tokens: Any, weights: Any, addresses: Any, out: Any) -> bool:
+def begin_job(crew: int, jobs: Any, x: Any, tokens: Any, weights: Any, addresses: Any, out: Any) -> bool:
     valid = describe_job(jobs[0], x, tokens, weights, addresses, out)
     if valid and len(tokens):
         _open_phase(crew, jobs[0], 0)
@@ -119,7 +114,7 @@ def _begin(crew: int, jobs: Any, x: Any, tokens: Any, weights: Any, addresses: A
 def _serve(crew: int, jobs: Any, index: int) -> None:
     """A worker stays until the crew stops, and the caller until the job is done."""
     seat, job = crew + SEATS + index * SEAT_BYTES, jobs[0]
-    idle_since = _now(seat)
+    idle_since = now(seat + CLOCK)
     while not (atomic_load(crew + STOP) if index else atomic_load(crew + PHASE) == PHASES):
         ticket = atomic_load(crew + NEXT)
         if ticket < atomic_load(crew + OPEN):
@@ -129,13 +124,13 @@ def _serve(crew: int, jobs: Any, index: int) -> None:
                 do_item(job, phase, ticket - atomic_load(crew + PHASE_START), seat + SCRATCH)
                 if atomic_add(crew + DONE, 1) + 1 == end:
                     _open_phase(crew, job, phase + 1)
-                idle_since = _now(seat)
+                idle_since = now(seat + CLOCK)
             continue
-        idle = _now(seat) - idle_since
+        idle = now(seat + CLOCK) - idle_since
         if idle > SPIN_NS and index:
             _sleep(crew, seat)
             _wake_after(crew, index)
-            idle_since = _now(seat)
+            idle_since = now(seat + CLOCK)
         elif idle > SPIN_NS:
             native.usleep(50)
         elif idle > PATIENCE_NS:
@@ -187,13 +182,3 @@ def _wake(seat: int) -> None:
 def _wake_after(crew: int, index: int) -> None:
     for other in range(FAN_OUT * index + 1, min(FAN_OUT * (index + 1) + 1, atomic_load(crew + THREADS))):
         _wake(crew + SEATS + other * SEAT_BYTES)
-
-
-_MONOTONIC = time.CLOCK_MONOTONIC
-
-
-@compiled
-def _now(seat: int) -> int:
-    native.clock_gettime(_MONOTONIC, seat + CLOCK)
-    clock = pointer(seat + CLOCK, np.int64)
-    return clock[0] * 1_000_000_000 + clock[1]

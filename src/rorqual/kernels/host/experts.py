@@ -12,6 +12,7 @@ from rorqual.formats.matrix import SCALE_BLOCK
 from rorqual.kernels.host import products
 from rorqual.kernels.host.cores import default_threads
 from rorqual.kernels.host.crew import Crew, aligned_zeros
+from rorqual.kernels.host.lookout import Choices, Offer, Picked, compile_lookout
 from rorqual.kernels.host.products import PORTABLE, Variant, compile_product, token_bytes
 
 _BF16, _FP32, _INT32, _INT64 = map(np.dtype, (np.uint16, np.float32, np.int32, np.int64))
@@ -60,24 +61,25 @@ class HostExperts:
 
         `signal` may be the address of an int32, whose bits are inverted when `out` is complete.
         """
-        if self._closed:
-            raise ValueError("These experts are closed.")
-        self.wait()
-        pairs, dtype = len(tokens), _BF16 if x.dtype == _BF16 else _FP32
-        _check("x", x, dtype, (len(x), self.width))
+        self._make_ready(x, out, pairs := len(tokens))
         _check("tokens", tokens, _INT32, (pairs,))
         _check("weights", weights, _FP32, (pairs,))
         _check("addresses", addresses, _INT64, (pairs, 6))
-        _check("out", out, dtype, (pairs, self.width))
-        if not out.flags.carray:
-            raise ValueError("out must be contiguous, aligned and writable.")
-        if pairs > self._capacity:
-            self._reserve(pairs)
         self._job["signal"] = signal
         x, *routing = map(np.ascontiguousarray, (x, tokens, weights, addresses))
         self._memory["call"] = arrays = x.view(_BF16), *routing, out.view(_BF16)
         if not self._crew.begin(*arrays):
             raise ValueError(f"tokens run from {tokens.min()} to {tokens.max()}, but x has {len(x)} rows.")
+
+    def start_on_choices(self, x: NDArray[Any], choices: Choices, offer: Offer, out: NDArray[Any]) -> int:
+        """Waits for the `choices` of the token in the first row of `x`, and starts those that are on offer.
+
+        Returns how many rows of `out` [k, width] they will fill. That is none if the choices are slow to come.
+        """
+        self._make_ready(x, out, len(choices.chosen))
+        self._memory["call"] = x, choices, out
+        crew, rows = self._crew, (x.view(_BF16), out.view(_BF16))
+        return compile_lookout()(crew.address, crew.jobs, *rows, *choices, *offer, *self._memory["picked"])
 
     def wait(self) -> None:
         """Joins in the work, without the GIL, until `out` is complete."""
@@ -91,7 +93,20 @@ class HostExperts:
         self._closed = True
         self._close()
 
+    def _make_ready(self, x: NDArray[Any], out: NDArray[Any], pairs: int) -> None:
+        if self._closed:
+            raise ValueError("These experts are closed.")
+        dtype = _BF16 if x.dtype == _BF16 else _FP32
+        _check("x", x, dtype, (len(x), self.width))
+        _check("out", out, dtype, (pairs, self.width))
+        if not out.flags.carray:
+            raise ValueError("out must be contiguous, aligned and writable.")
+        self.wait()
+        if pairs > self._capacity:
+            self._reserve(pairs)
+
     def _reserve(self, pairs: int) -> None:
+        self._memory["picked"] = Picked.blank(pairs)
         self._memory["firsts"] = firsts = np.zeros(pairs + 1, np.int64)
         self._job["firsts"] = firsts.ctypes.data
         for name, columns in ("inward", self.width), ("outward", self.hidden):

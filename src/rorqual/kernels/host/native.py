@@ -3,11 +3,14 @@
 import hashlib
 import logging
 import platform
+import threading
+import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
 
 import numba
+import numpy as np
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
@@ -19,6 +22,8 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 _OPTIONS = {"nogil": True, "error_model": "numpy"}
 _I64 = ir.IntType(64)
+_MONOTONIC = time.CLOCK_MONOTONIC
+_compiling = threading.Lock()
 
 log = logging.getLogger(__name__)
 
@@ -34,14 +39,15 @@ def entry(function: Function, *examples: Any) -> Function:
     # Numba's key covers the CPU and the entry's own file, but not the files of the functions that it calls.
     sources = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
     directory = cache_directory() / "kernels" / f"host-{hashlib.sha256(sources).hexdigest()[:32]}"
-    usual, numba.config.CACHE_DIR = numba.config.CACHE_DIR, str(directory)
-    try:
-        return numba.njit(signature, cache=True, **_OPTIONS)(function)
-    except Exception as error:  # A damaged cache can raise anything. Any other fault comes again below.
-        log.warning("Can't use the cache in %s (%r). Delete it, or set XDG_CACHE_HOME.", directory, error)
-        return numba.njit(signature, **_OPTIONS)(function)
-    finally:
-        numba.config.CACHE_DIR = usual
+    with _compiling:
+        usual, numba.config.CACHE_DIR = numba.config.CACHE_DIR, str(directory)
+        try:
+            return numba.njit(signature, cache=True, **_OPTIONS)(function)
+        except Exception as error:  # A damaged cache can raise anything. Any other fault comes again below.
+            log.warning("Can't use the cache in %s (%r). Delete it, or set XDG_CACHE_HOME.", directory, error)
+            return numba.njit(signature, **_OPTIONS)(function)
+        finally:
+            numba.config.CACHE_DIR = usual
 
 
 def _intrinsic(define: Callable[..., Any]) -> Callable[..., Any]:
@@ -137,3 +143,11 @@ allocate_lock = _external("PyThread_allocate_lock", types.int64)
 acquire_lock = _external("PyThread_acquire_lock", types.int32, types.int64, types.int32)
 release_lock = _external("PyThread_release_lock", types.void, types.int64)
 free_lock = _external("PyThread_free_lock", types.void, types.int64)
+
+
+@compiled
+def now(scratch: int) -> int:
+    """In nanoseconds. It overwrites the 16 bytes at that address."""
+    clock_gettime(_MONOTONIC, scratch)
+    clock = pointer(scratch, np.int64)
+    return clock[0] * 1_000_000_000 + clock[1]

@@ -2,7 +2,7 @@
 
 There are three phases, and each needs the one before it to be complete:
 
-0. a pair's row of x becomes records (see products.py);
+0. a part of a pair's row of x becomes records (see products.py);
 1. a few rows of an expert's gate and up products become records of the hidden activation, for all its pairs;
 2. a few rows of its down product become output.
 
@@ -26,6 +26,7 @@ from rorqual.kernels.host.products import (
 PHASES = 3
 # One released expert gives 144 and 160 items, which 16 threads share evenly.
 HIDDEN_ROWS, OUTPUT_ROWS = 16, MAX_ROWS
+INPUT_COLUMNS = 8 * LANES * LANE_COLUMNS
 RESULTS_BYTES = 4 * MAX_TOKENS * MAX_ROWS
 SCRATCH_BYTES = 2 * RESULTS_BYTES
 """Of each thread."""
@@ -69,14 +70,15 @@ def describe_job(job: Any, x: Any, tokens: Any, weights: Any, addresses: Any, ou
 @compiled
 def count_items(job: Any, phase: int) -> int:
     if phase == 0:
-        return job.pairs
+        return job.pairs * -(-job.inward.columns // INPUT_COLUMNS)
     return job.experts * (job.outward.columns // HIDDEN_ROWS if phase == 1 else job.inward.columns // OUTPUT_ROWS)
 
 
 @compiled
 def do_item(job: Any, phase: int, item: int, scratch: int) -> None:
     if phase == 0:
-        _read_input(job, item, scratch)
+        pair, part = divmod(item, count_items(job, phase) // job.pairs)
+        _read_input(job, pair, part * INPUT_COLUMNS, scratch)
         return
     expert, part = divmod(item, count_items(job, phase) // job.experts)
     firsts = pointer(job.firsts, np.int64)
@@ -90,10 +92,10 @@ def do_item(job: Any, phase: int, item: int, scratch: int) -> None:
 
 
 @compiled
-def _read_input(job: Any, pair: int, scratch: int) -> None:
+def _read_input(job: Any, pair: int, first: int, scratch: int) -> None:
     width, step = job.inward.columns, LANES * LANE_COLUMNS
     start = pointer(job.tokens, np.int32)[pair] * width
-    for column in range(0, width, step):
+    for column in range(first, min(width, first + INPUT_COLUMNS), step):
         count, values = min(step, width - column), job.x + 4 * (start + column)
         if job.is_bf16:
             halves, widened = pointer(job.x + 2 * (start + column), np.uint16), pointer(scratch, np.uint32)
