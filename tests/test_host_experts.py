@@ -16,6 +16,7 @@ import torch
 from rorqual.formats import Matrix, Storage
 from rorqual.kernels.experts import SwiGLU, expert
 from rorqual.kernels.host import HostExperts, cores, native, products
+from rorqual.kernels.host.lookout import Choices, Offer
 
 WIDTH, HIDDEN, LIMIT = 416, 224, 2.0  # Whole records, and then one block and three.
 # An activation is rounded to 15 bits of its lane's largest, twice on the way: 2^-15 each time, and a margin of three.
@@ -131,6 +132,41 @@ def test_bf16_is_the_fp32_result_rounded_once(host, stack):
     narrow, wide = Call(stack, dtype=torch.bfloat16), Call(stack)
     wide.x = narrow.x.float()
     assert torch.equal(narrow.run(host), wide.run(host).bfloat16().float())
+
+
+def look_out(host, stack, flag, places, slots, shares):
+    """For a token that chooses experts 2, none, 0 and 1."""
+    x, out = Call(stack).x.numpy(), np.full((4, WIDTH), 77, np.float32)
+    choices = Choices(flag, np.int32([2, -1, 0, 1]), np.float32([0.3, 9, 0.5, 0.7]), np.full(5, 9, np.int32))
+    offer = Offer(np.array(places), np.array(slots), stack.addresses[::-1].copy(), np.array(shares))
+    count = host.start_on_choices(x, choices, offer, out)
+    host.wait()
+    return count, x, choices, out
+
+
+@pytest.mark.parametrize(
+    ("places", "slots", "shares", "taken"),
+    [
+        ([0, 0, 0], [2, 1, 0], [0, 1, 2, 3, 4], [0, 2, 3]),
+        ([5, 0, 0], [2, 1, 0], [0, 1, 2, 0, 0], [0, 3]),
+        ([0, 0, 0], [2, 1, -1], [0, 1, 2, 1, 4], [2]),
+        ([5, 5, 5], [2, 1, 0], [4, 4, 4, 4, 4], []),
+    ],
+    ids=["all", "those that the device lacks", "a share of those on offer", "none"],
+)
+def test_the_crew_starts_by_itself_on_a_tokens_misses(host, stack, places, slots, shares, taken):
+    count, x, choices, out = look_out(host, stack, np.ones(1, np.int64), places, slots, shares)
+    assert count == len(taken) and choices.pairs[: 1 + count].tolist() == [count or 9, *taken]
+    expected = np.full_like(out, 77)
+    addresses = stack.addresses[choices.chosen[taken]]
+    host.start(x, np.zeros(count, np.int32), choices.weights[taken], addresses, expected[:count])
+    host.wait()
+    assert np.array_equal(out, expected)
+
+
+def test_choices_that_do_not_come_are_left_to_the_caller(host, stack):
+    count, _, choices, out = look_out(host, stack, np.zeros(1, np.int64), [0, 0, 0], [2, 1, 0], [0, 1, 2, 3, 4])
+    assert count == 0 and (choices.pairs == 9).all() and (out == 77).all()
 
 
 def test_outliers_that_the_weights_ignore_do_not_drown_the_rest(host):

@@ -132,6 +132,36 @@ def test_the_order_in_which_experts_arrive_changes_no_bit(monkeypatch):
     assert (results[0].prompt_logprobs, results[0].logprobs) == (results[1].prompt_logprobs, results[1].logprobs)
 
 
+def test_the_disk_overwrites_no_expert_that_is_in_use():
+    shelf = offload_of(offloaded()).shelf
+    held, absent = shelf.seats.key_in.tolist(), np.flatnonzero(shelf.seats.slot_of < 0).tolist()
+    shelf.seats.begin_step()
+    read = [each for ready in shelf.rounds(absent, lambda _: math.inf, 4, in_use=held[1:]) for each in ready]
+    assert sorted(each.key for each in read) == absent and shelf.seats.key_in.tolist() == [absent[0], *held[1:]]
+
+
+def test_decoding_starts_the_cpu_at_once_on_misses_that_earn_no_slot(monkeypatch):
+    model, begun, earned = offloaded(kind=numerics.CPU), [], []
+    offload = offload_of(model)
+
+    def admit(keys, toll, usual=offload._admit):
+        earned.extend(slots := usual(keys, toll))
+        return slots
+
+    def begin(keys, mailbox, active, usual=offload._begin_at_once):
+        count, price = usual(keys, mailbox, active), offload.seats.price() + offload.rates.toll
+        own = keys.start + mailbox.chosen[mailbox.pairs[1 : 1 + count]]
+        begun.extend(offload._popularity.scores[own] + offload._popularity._own <= price + 1e-12)
+        return count
+
+    with make_engine(model) as engine:
+        monkeypatch.setattr(offload, "_begin_at_once", begin)
+        monkeypatch.setattr(offload, "_admit", admit)
+        assert engine.generate(PROMPT, max_tokens=24, temperature=0).token_ids == TEXT["greedy_ids"][:24]
+    assert len(begun) > 10 and all(begun) and earned
+    audit(offload)
+
+
 def test_a_long_step_borrows_slots_and_decoding_gets_them_back():
     model, sizes = offloaded(), []
     offload = offload_of(model)

@@ -13,7 +13,7 @@ from rorqual.engine.plan import Limits, choose_plan
 from rorqual.loading import Loader
 from rorqual.offload.form import Form
 from rorqual.offload.ranking import Popularity, Seats
-from rorqual.offload.rates import Rates
+from rorqual.offload.rates import Rates, cpu_shares
 from rorqual.weights.numerics import CPU, TUNED
 from rorqual.weights.source import open_source
 from rorqual.weights.synthetic_spec import released_config
@@ -76,6 +76,11 @@ def test_misses_are_shared_so_that_the_bus_and_the_cpu_finish_together():
     assert H100._replace(lag=0).share({7: 1, 8: 1}, []) == ([8], [7])
     assert H100.share({7: 1, 8: 1}, [7]) == ([7], [8])
     assert H100.share({7: 20}, []) == ([7], [])
+    assert cpu_shares(H100, 4).tolist()[:3] == [0, 1, 2] and cpu_shares(H100, 4)[4] == 3
+    assert H100.after(0, 3 * H100.compute).share({7: 1}, []) == ([7], [])
+    assert H100.after(20, 0).share({7: 20}, []) == ([], [7])
+    assert H100.after(-3, 0).share({7: 1, 8: 1}, []) == ([8, 7], [])
+    assert H100._replace(copy=math.inf).after(-3, 0).share({7: 1}, []) == ([], [7])
     rng = random.Random(0)
     for _ in range(200):
         tokens = {key: rng.randint(1, 9) for key in range(rng.randint(1, 12))}

@@ -83,6 +83,19 @@ class _Request(NamedTuple):
     mailbox: Mailbox
 
 
+@dataclasses.dataclass
+class _Misses:
+    """Of a request."""
+
+    keys: list[int]
+    left: dict[int, int]
+    """The uses of those that nobody has begun."""
+    pairs: dict[int, list[int]]
+    """Of each key, if the host can compute them."""
+    busy: float = 0.0
+    """The seconds of work that the CPU has just begun."""
+
+
 class Offloaded(nn.Module):
     """Stands for a layer's stack of `Experts`."""
 
@@ -199,33 +212,38 @@ class Offload:
         return terms
 
     def _serve(self, request: _Request) -> None:
-        stack, mailbox, (tokens, active) = request.stack, request.mailbox, request.asked.chosen.shape
-        if stack is self.stacks[0]:
-            self._popularity.begin_step(tokens)
+        if request.stack is self.stacks[0]:
+            self._popularity.begin_step(len(request.asked.chosen))
             self.seats.begin_step()
             self.shelf.seats.begin_step()
             self.seats.rank()
-        begun = self._begin_at_once(stack.keys, mailbox, active) if tokens == 1 else 0
-        if not begun:
-            self._host.wait()  # It joins in what is left of the layer before.
-        uses, pairs = mailbox.read(tokens, active, stack.keys.start, begun)
-        self._popularity.note(uses)
-        missing = {key: count for key, count in uses.items() if not self._address_of.item(key)}
-        self.counts.hit += len(uses) - len(missed := list(missing))
-        for pair in mailbox.pairs[1 : 1 + begun].tolist():
-            del missing[stack.keys.start + mailbox.chosen.item(pair)]
-        self.counts.in_ram += begun
-        self.counts.seconds += (busy := begun and begun * self.rates.compute)
-        if begun and not missing and not self._can_leave(mailbox):
-            self._host.wait()
+        misses = self._receive(request)
         while True:
             if self._is_interlude_due():
                 assert self._interlude is not None
                 self._interlude()
                 self._decoded_at = time.perf_counter()
-            if not missing:
-                return
-            self._fetch(request, missing, pairs, missed, busy)
+            if not misses.left:
+                break
+            self._fetch(request, misses)
+        if not self._can_leave(request.mailbox):
+            self._host.wait()
+
+    def _receive(self, request: _Request) -> _Misses:
+        keys, mailbox, (tokens, active) = request.stack.keys, request.mailbox, request.asked.chosen.shape
+        begun = self._begin_at_once(keys, mailbox, active) if tokens == 1 else 0
+        if not begun:
+            self._host.wait()  # It joins in what is left of the layer before.
+        uses, pairs = mailbox.read(tokens, active, keys.start, begun)
+        self._popularity.note(uses)
+        missing = {key: count for key, count in uses.items() if not self._address_of.item(key)}
+        misses = _Misses(list(missing), missing, pairs, begun and begun * self.rates.compute)
+        self.counts.hit += len(uses) - len(missing)
+        self.counts.in_ram += begun
+        self.counts.seconds += misses.busy
+        for pair in mailbox.pairs[1 : 1 + begun].tolist():
+            del missing[keys.start + mailbox.chosen.item(pair)]
+        return misses
 
     def _begin_at_once(self, keys: range, mailbox: Mailbox, active: int) -> int:
         """Start the CPU on its share of one token's misses, among those in RAM that would earn no slot."""
@@ -243,40 +261,32 @@ class Offload:
     def _is_interlude_due(self) -> bool:
         return self._interlude is not None and time.perf_counter() - self._decoded_at > INTERLUDE_SECONDS
 
-    def _fetch(
-        self, request: _Request, missing: dict[int, int], pairs: dict[int, list[int]], missed: list[int], busy: float
-    ) -> None:
-        """Queue or compute the terms of the `missing`, and strike them off, until an interlude is due.
-
-        Others of the layer's `missed` may be under way, and the CPU has just begun work of `busy` seconds.
-        """
-        start = end = time.perf_counter()
-        mailbox, (tokens, active), counts = request.mailbox, request.asked.chosen.shape, self.counts
+    def _fetch(self, request: _Request, misses: _Misses) -> None:
+        """Queue or compute the terms of the misses that are left, and strike them off, until an interlude is due."""
+        start = end = time.perf_counter() + misses.busy
+        mailbox, (tokens, active), counts, left = request.mailbox, request.asked.chosen.shape, self.counts, misses.left
         # The CPU rounds in another way than the GPU.
-        rates = self.rates if pairs and not self._rack.invariant else self.rates._replace(compute=math.inf)
-        leaves, counted = self._can_leave(mailbox), start + busy
-        rounds = self.shelf.rounds(list(missing), self._popularity.claim_of, ROUND, self._is_interlude_due, missed)
+        rates = self.rates if misses.pairs and not self._rack.invariant else self.rates._replace(compute=math.inf)
+        rounds = self.shelf.rounds(list(left), self._popularity.claim_of, ROUND, self._is_interlude_due, misses.keys)
         try:
             for ready in rounds:
                 held = {each.key: each for each in ready}
-                slots = self._admit(held, rates.toll / tokens)
-                uses = {key: missing.pop(key) for key in held}
-                # Copies may outlast the round, unless the disk is about to overwrite them or an interlude would wait.
+                slots, uses = self._admit(held, rates.toll / tokens), {key: left.pop(key) for key in held}
+                # Copies may outlast the round, unless the disk is about to overwrite them or they would pile up.
                 spills = rates.compute < math.inf and all(each.slot < self.shelf.seats.open for each in ready)
-                queued = self._rack.backlog() - (SURPLUS * len(ready) if missing and spills else 0)
-                lag = rates.lag + (queued * rates.copy if self._rack.spare else 0) - busy
-                (copied, computed), busy = rates._replace(lag=lag).share(uses, slots), 0
+                queued = self._rack.backlog() - (SURPLUS * len(ready) if left and spills else 0)
+                (copied, computed), misses.busy = rates.after(queued, misses.busy).share(uses, slots), 0
                 if computed:
-                    own = [pairs[key] for key in computed]
+                    own = [misses.pairs[key] for key in computed]
                     self._host.start(mailbox, active, [held[key].slot for key in computed], own)
-                    end = time.perf_counter() + (rates.compute * len(computed) if leaves else 0)
+                    end = time.perf_counter() + (rates.compute * len(computed) if self._can_leave(mailbox) else 0)
                 for first in range(0, len(copied), WAVE):
                     wave = enumerate(copied[first : first + WAVE])
                     self._copy(request, [(held[key], slots.get(key, -1 - at)) for at, key in wave])
-                if missing or not leaves:
+                if left or not self._can_leave(mailbox):
                     self._host.wait()
                 # After the last round the next layer's request shows that they are done.
-                if missing and not spills:
+                if left and not spills:
                     self._rack.wait_for_copies()
                 read = sum(each.was_read for each in ready)
                 counts.read += read
@@ -286,7 +296,7 @@ class Offload:
             self._host.wait()
             rounds.close()
             raise
-        counts.seconds += max(time.perf_counter(), end, counted) - counted
+        counts.seconds += max(time.perf_counter(), end) - start
 
     def _admit(self, keys: Iterable[int], toll: float) -> dict[int, int]:
         """The slots that some of these earn in the rack. An interlude may have put one there already."""

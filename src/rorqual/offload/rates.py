@@ -31,12 +31,16 @@ class Rates(NamedTuple):
     each_token: float
     """For each further one."""
     lag: float = 0.0
-    """What the bus's share takes beyond its copies, less any time for which the CPU is already busy."""
+    """What the bus's share takes beyond its copies."""
 
     @property
     def toll(self) -> float:
         """What an expert must add to the next token's expected hits to pay for being copied and not computed."""
         return min(1, max(0, (self.lag + self.copy) / self.compute - 1)) / _HORIZON_STEPS
+
+    def after(self, copies: float, busy: float) -> "Rates":
+        """For `share`, if the bus has that many copies to make first, and the CPU that many seconds of work."""
+        return self._replace(lag=self.lag + copies * self.copy - busy) if self.copy < math.inf else self
 
     def share(self, tokens: Mapping[int, int], copied: Collection[int]) -> tuple[list[int], list[int]]:
         """Divide experts, each with its count of `tokens`, into those to copy and those to compute.
