@@ -79,7 +79,7 @@ def choose(emulated_device, monkeypatch, caplog):
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: "a card")
     monkeypatch.setattr(launch, "known_capabilities", lambda: {75, 80, 86, 90})
     monkeypatch.setattr(launch.backend, "supported", launch.Gpu().supported)
-    monkeypatch.setattr(numerics, "find_fault", lambda device: self_check.find_fault(emulated_device))
+    monkeypatch.setattr(numerics, "find_fault", lambda config, _: self_check.find_fault(config, emulated_device))
     caplog.set_level(logging.WARNING)
     yield choose
     for cached in targets._own_target, numerics._why_not_portable:
@@ -89,6 +89,7 @@ def choose(emulated_device, monkeypatch, caplog):
 def test_a_card_that_passes_the_self_check_gets_the_portable_kernels_and_is_told(choose, caplog):
     chosen = choose(8, 6)
     assert launches.keys() >= {"gemv_experts", "gemm", "attend", "index_scores"}
+    assert launches.keys() >= {"gemv_latents", "gemv_route", "write_streams"}
     assert (chosen.describe(), chosen.family) == ("portable sm_86 kernels in bfloat16", "portable")
     assert "only on an H100" in caplog.text and "--numerics exact" in caplog.text
 

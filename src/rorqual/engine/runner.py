@@ -52,6 +52,8 @@ class Sampled(NamedTuple):
 class Runner:
     can_be_interrupted = True
     """Whether `launch` may be called again from within `interlude`."""
+    can_step_alone = True
+    """Whether the model runs without other ranks."""
 
     def __init__(self, model: Transformer, layout: Layout) -> None:
         self.model, self.layout, self.device = model, layout, model.device

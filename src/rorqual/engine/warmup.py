@@ -30,7 +30,7 @@ def warm_up(runner: Runner) -> None:
     """On the engine's thread, which has scratch memory of its own, before any request. Only tuned kernels need it."""
     if runner.graphs is None:
         return
-    if runner.device.type == "cuda" and type(runner) is Runner:  # A rank can't take a step without the others.
+    if runner.device.type == "cuda" and runner.can_step_alone:
         compile_ahead(runner)
     _converse(runner)
     if runner.offload is not None:

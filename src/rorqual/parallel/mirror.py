@@ -58,6 +58,8 @@ class Order(NamedTuple):
 class _RankRunner(Runner, abc.ABC):
     """What both sides do. They differ in whether a broadcast reads or fills its tensor."""
 
+    can_step_alone = False
+
     def __init__(self, model: Transformer, layout: Layout, ranks: Ranks, group: Group) -> None:
         super().__init__(model, layout)
         self.ranks, self._group = ranks, group

@@ -81,7 +81,7 @@ def choose_numerics(name: str, config: Config, device: torch.device) -> Numerics
     reason = why_not_tuned(config, device)
     if reason is None and target(device).hopper:
         return TUNED
-    reason = reason or _why_not_portable(device, target(device))
+    reason = reason or _why_not_portable(config, device, target(device))
     if reason is None:
         return Numerics(torch.bfloat16, TunedKernels(target(device)))
     log.warning("Using the plain PyTorch kernels, which are much slower than the tuned ones: %s.", reason)
@@ -89,8 +89,8 @@ def choose_numerics(name: str, config: Config, device: torch.device) -> Numerics
 
 
 @functools.cache
-def _why_not_portable(device: torch.device, card: Target) -> str | None:
-    if (fault := find_fault(device)) is not None:
+def _why_not_portable(config: Config, device: torch.device, card: Target) -> str | None:
+    if (fault := find_fault(config, device)) is not None:
         return f"the portable ones failed their self-check on this GPU ({fault})"
     log.warning(
         "This GPU runs the portable kernels for %s. They passed a short self-check just now, but their authors have "

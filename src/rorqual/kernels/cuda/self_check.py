@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from rorqual.config import Config
 from rorqual.errors import RequestError
 from rorqual.formats import Q4I, Q4M, Q8, Matrix, PackedRecords, Storage
 from rorqual.formats.matrix import quantise
@@ -15,6 +16,8 @@ from rorqual.kernels.cuda import tiles
 from rorqual.kernels.cuda.table import TunedKernels
 from rorqual.kernels.experts import SwiGLU
 from rorqual.kernels.indexer import Columns
+from rorqual.kernels.store import Window
+from rorqual.kernels.streams import Connection
 from rorqual.kernels.table import Kernels
 
 TOLERANCE = 2.0**-6
@@ -60,11 +63,11 @@ class _Operands(NamedTuple):
         return PackedRecords(quantiser, codes[None].to(self.device), scales[None].to(self.device))
 
 
-def find_fault(device: torch.device) -> str | None:
+def find_fault(config: Config, device: torch.device) -> str | None:
     """What is wrong with the tuned kernels on this device, if anything is."""
     try:
         with torch.no_grad():
-            tuned, twins = _results(TunedKernels(), device), _results(Kernels(), CPU)
+            tuned, twins = _results(TunedKernels(), config, device), _results(Kernels(), config, CPU)
             for (name, got), (_, expected) in zip(tuned, twins, strict=True):
                 error = ((got.cpu().float() - expected).norm(dim=-1) / expected.float().norm(dim=-1)).max().item()
                 if not error < TOLERANCE:
@@ -77,16 +80,17 @@ def find_fault(device: torch.device) -> str | None:
     return None
 
 
-def _results(ops: Kernels, device: torch.device) -> Iterator[tuple[str, Tensor]]:
+def _results(ops: Kernels, config: Config, device: torch.device) -> Iterator[tuple[str, Tensor]]:
     make = _Operands(ops, device, torch.Generator().manual_seed(0))
     routed, shared = make.swiglu(Storage.FP4, 3), make.swiglu(Storage.FP8)
     for tokens in 1, 20:
         x, chosen, weights = make.normal(tokens, WIDTH), make.rows(tokens, 1, 3).abs(), make.normal(tokens, 1).float()
         yield f"a product of {tokens} tokens", ops.experts(x, chosen, weights, routed, shared)
 
+    turns, sink = ops.turns_at(make.rows(2, 1, 999)[:, 0], make.normal(32).float()), make.normal(24).float()
+    yield from _fused_results(make, config, turns)
+
     window = Entries(make.records(Q8, 50, 512), make.rows(2, 30, 50))
-    angles, sink = make.normal(2, 32).float(), make.normal(24).float()
-    turns = torch.stack((angles.cos(), angles.sin()), -1)
     for main in None, Entries(make.records(Q4M, 50, 512), make.rows(2, 500, 50)):  # Whole, and then in splits.
         yield "attention", ops.attend(make.normal(2, 24, 512), turns, sink, window, main)
 
@@ -94,6 +98,23 @@ def _results(ops: Kernels, device: torch.device) -> Iterator[tuple[str, Tensor]]
     columns = Columns(zeros[None], 100, zeros, zeros + 100, 100, decoding=False)
     queries, keys = make.records(Q4I, 3 * 32, 128), make.records(Q4I, 100, 128)
     yield "the indexer", ops.index_scores(queries, make.normal(3, 32), keys, columns)
+
+
+def _fused_results(make: _Operands, config: Config, turns: Tensor) -> Iterator[tuple[str, Tensor]]:
+    """The kernels whose last block goes on with what follows them."""
+    ops, x, zeros = make.ops, make.normal(2, WIDTH), torch.zeros(2, dtype=torch.int32, device=make.device)
+    matrices = make.matrix(Storage.FP8, INNER, WIDTH, None), make.matrix(Storage.FP8, 128, WIDTH, None)
+    window = Window(make.records(Q8, 2, 128), zeros.new_tensor([1, 0]), turns)
+    yield "the queries' latent", ops.latents(x, matrices, (make.normal(INNER), make.normal(128)), window, 1e-6)
+
+    bias = 100 * make.normal(INNER).float()  # Which leaves no near ties.
+    _, _, weights = ops.score_and_route(x, matrices[0], (bias, bias), zeros, 4, 1.0)
+    yield "the router", weights
+
+    streams, mixes = make.normal(2, config.hc_mult, WIDTH), config.hc_mult * (config.hc_mult + 2)
+    parts = make.normal(mixes, streams[0].numel()) / 64, make.normal(3), make.normal(mixes)
+    connection = Connection(*(part.float() for part in parts))
+    yield "mHC", ops.write_streams(streams, x[:, None], connection, make.normal(WIDTH), config)[0]
 
 
 def _require_usable(device: torch.device, fault: RuntimeError) -> None:
