@@ -16,8 +16,9 @@ from rorqual.offload.shelf import Shelf
 
 _TRIALS, _MANY_TOKENS = 5, 8
 _SPAN_SECONDS = 0.3
-_LAG_SECONDS = 0.3e-3
-"""Python queues the products of copied experts one by one. A Xeon takes this long while its other cores are busy."""
+_LAG_SECONDS = 0.45e-3
+"""What a Xeon loses by using the bus at all: Python queues the products of copied experts one by one, and a copy and
+the CPU slow each other by a sixth."""
 _HORIZON_STEPS = 25
 """For how long a difference between scores is taken to last. It was chosen on simulated traces."""
 
