@@ -31,6 +31,7 @@ from rorqual.loading import Loader
 from rorqual.offload import experts, host, placement, rack
 from rorqual.offload.experts import offload_of
 from rorqual.offload.placement import ExpertPlaces, RowPlaces
+from rorqual.offload.ranking import Seats
 from rorqual.offload.rates import Rates
 from rorqual.offload.reader import Pending
 from rorqual.weights import numerics
@@ -227,11 +228,12 @@ def test_an_offloaded_decode_step_is_timed_as_it_ends_though_it_is_read_a_step_l
     assert all(step.finished_at < start for step, start in zip(steps, starts[1:], strict=False))
 
 
-def test_a_request_that_was_posted_before_a_failure_is_withdrawn(monkeypatch):
+@pytest.mark.parametrize("failing", [(rack.Rack, "fill_terms"), (Seats, "rank"), (host.Host, "start_on_request")])
+def test_a_request_that_was_posted_before_a_failure_is_withdrawn(monkeypatch, failing):
     model = offloaded("copied from RAM", numerics.CPU)
     with monkeypatch.context() as patch, torch.no_grad(), pytest.raises(ZeroDivisionError):
-        patch.setattr(rack.Rack, "fill_terms", lambda *_: 1 / 0)
-        model(torch.tensor([IDS[:2]]))
+        patch.setattr(*failing, lambda *_: 1 / 0)
+        model(torch.tensor([IDS[:1]]))
     assert offload_of(model)._decoding.ready.item() == 0
 
 

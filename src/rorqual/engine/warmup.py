@@ -23,6 +23,7 @@ from rorqual.kernels.rings import Tokens
 
 TURN_TOKENS = 16, 64, 256
 """A product has a kernel for each size of step. Longer prompts take long enough to hide the loading of theirs."""
+_REHEARSED_TOKENS = 16, 32, 64, 128, 256, 512, 1024, 2048
 _RAM_BYTES = 1 << 30
 
 
@@ -44,7 +45,7 @@ def compile_ahead(runner: Runner) -> None:
     longest = min(layout.step_tokens, layout.context_tokens)
     if runner.offload is not None:  # A long step needs memory that the experts must first give up.
         longest = min(longest, TURN_TOKENS[-1])
-    lengths = {min(length, longest) for length in (2, 1 + layout.drafts, 32, *TURN_TOKENS, 1024, longest)}
+    lengths = {min(length, longest) for length in (2, 1 + layout.drafts, *_REHEARSED_TOKENS, longest)}
     with rehearsal(runner.device), splitting(lambda _: None), torch.no_grad():
         runner.decode(upload([[-1], *[[0]] * (len(Tokens._fields) - 1)], runner.device))
         for length in lengths:

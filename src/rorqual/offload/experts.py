@@ -202,22 +202,25 @@ class Offload:
         step.ops.post(asked, step.tokens.position, addresses, mailbox.asked(*shape), copy, table, terms, mailbox.ready)
         if mailbox.posted is not None:
             pause(mailbox.posted.record)
-        try:
+        with self._withdrawing(mailbox):
             self._rack.fill_terms(kept, table, shared, terms)
-        except BaseException:
-            mailbox.withdraw()
-            raise
         pause(functools.partial(self._serve, _Request(stack, kept, terms, mailbox)))
         step.ops.collect(mailbox.tensors["results"], mailbox.tensors["pairs"], terms)
         return terms
 
+    @contextlib.contextmanager
+    def _withdrawing(self, mailbox: Mailbox) -> Iterator[None]:
+        """Between posting a request and reading it. After a failure the next step would take it for its own."""
+        try:
+            yield
+        except BaseException:
+            self._host.wait()  # The GPU may be waiting for the layer before.
+            mailbox.withdraw()
+            raise
+
     def _serve(self, request: _Request) -> None:
-        if request.stack is self.stacks[0]:
-            self._popularity.begin_step(len(request.asked.chosen))
-            self.seats.begin_step()
-            self.shelf.seats.begin_step()
-            self.seats.rank()
-        misses = self._receive(request)
+        with self._withdrawing(request.mailbox):
+            misses = self._receive(request)
         while True:
             if self._is_interlude_due():
                 assert self._interlude is not None
@@ -231,6 +234,11 @@ class Offload:
 
     def _receive(self, request: _Request) -> _Misses:
         keys, mailbox, (tokens, active) = request.stack.keys, request.mailbox, request.asked.chosen.shape
+        if request.stack is self.stacks[0]:
+            self._popularity.begin_step(tokens)
+            self.seats.begin_step()
+            self.shelf.seats.begin_step()
+            self.seats.rank()
         begun = self._begin_at_once(keys, mailbox, active) if tokens == 1 else 0
         if not begun:
             self._host.wait()  # It joins in what is left of the layer before.

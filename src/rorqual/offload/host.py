@@ -29,8 +29,9 @@ class Host:
         if not exact:
             from rorqual.kernels.host import HostExperts  # Numba is slow to import.
             from rorqual.kernels.host.cores import default_threads
-            from rorqual.kernels.host.lookout import Choices, Offer
+            from rorqual.kernels.host.lookout import Choices, Offer, compile_lookout
 
+            compile_lookout()  # Or the first step would wait for it.
             self._choices, self._offer = Choices, Offer
             threads = min(default_threads(), torch.get_num_threads())  # Which ranks on one machine have divided.
             self._kernel = HostExperts(form.mlp.gate.columns, form.mlp.gate.rows, form.mlp.limit, threads)

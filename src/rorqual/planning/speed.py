@@ -16,8 +16,10 @@ from rorqual.weights.work import Work
 
 PROMPT_TOKENS = 32768
 """The length at which a prompt token's arithmetic is counted. It grows by a third up to a million."""
-PAUSE_SECONDS = 60e-6
-"""Assumed for the host's part in each layer of a decode step, when experts are offloaded."""
+PAUSE_SECONDS = 18e-6
+"""Measured for talking to the host in each layer of a decode step, when experts are offloaded."""
+FURTHER_TOKEN_SHARE = 0.12
+"""What each token after the first adds to an expert's time on the CPU, as measured on 15 Xeon cores."""
 EAGER_LAYER_SECONDS = 1e-3
 """Assumed as the least for a layer of a prompt's step, whose kernels Python starts one by one."""
 ROW_LATENCY_SECONDS = 0.37e-3
@@ -134,4 +136,4 @@ class Speed:
     def _ram_rate(self, tokens_each: float) -> float:
         """The bus and the CPU share the work, but read the same RAM, so together they are no faster than the better."""
         bus, cpu = self._rates.bus_bytes, self._rates.cpu_bytes
-        return min(max(bus, cpu), bus + cpu / tokens_each)
+        return min(max(bus, cpu), bus + cpu / (1 + FURTHER_TOKEN_SHARE * (tokens_each - 1)))
