@@ -72,6 +72,12 @@ def test_top_k_is_exact_where_its_method_changes(tuned_device):
         assert launches["top_k_segments"] == 1
 
 
+def test_top_k_is_exact_in_the_longer_segments_of_many_rows(tuned_device, monkeypatch):
+    monkeypatch.setattr(topk, "COLUMNS_A_TOKEN", 2504)
+    check_top_k(tuned_device, rows_of("rising", 4, 30_100), [20_032, 20_033, 20_032 + 511, 30_100], 512)
+    assert launches["top_k_segments"] == 1
+
+
 @pytest.mark.parametrize("counts", [[MILLION], [65_536], [700, 0, 200_001]])
 def test_top_k_follows_the_counts_at_the_width_of_a_graph(tuned_device, counts):
     check_top_k(tuned_device, rows_of("normal", len(counts), max(counts)), counts, 512, width=MILLION)

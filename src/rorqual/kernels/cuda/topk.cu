@@ -1,4 +1,4 @@
-// The best K columns of each row of bf16 scores. Constants: K, CAPACITY (above K), SEGMENT, THREADS.
+// The best K columns of each row of bf16 scores. Constants: K, CAPACITY (above K), THREADS.
 //
 // One block selects from a stretch of scores in three steps:
 //  1. It deals the scores into 8 x THREADS groups. The K-th best of their maxima is a bound that K scores reach, and
@@ -13,7 +13,7 @@ constexpr int WARPS = THREADS / 32, BINS = 256;
 constexpr int FULL_SHARE = CAPACITY / THREADS, USUAL_SHARE = ceil_div(K + K / 2, THREADS);
 constexpr int RESULT_SHARE = ceil_div(K, THREADS);
 constexpr u32 NO_KEY = 0, ZERO_KEY = 0x8000;
-static_assert(CAPACITY % THREADS == 0 && CAPACITY > K && CAPACITY < 1 << 16 && SEGMENT >= K && SEGMENT % 8 == 0);
+static_assert(CAPACITY % THREADS == 0 && CAPACITY > K && CAPACITY < 1 << 16);
 
 // 16-bit integers in the order of the scores, all above NO_KEY. The zeros are equal, and NaNs come first.
 DEVICE u32 key_of(u32 bits) {
@@ -196,17 +196,18 @@ DEVICE const int* select_best(const bf16* scores, int count) {
 }
 
 // The length of a row's segments, or 0 if it is not worth cutting. Only the last can have fewer than K columns.
-DEVICE int segment_length(int count, int segments) {
-    return segments > 1 && count > 2 * SEGMENT ? max(SEGMENT, 8 * ceil_div(count, 8 * segments)) : 0;
+// `shortest` is at least K, and a multiple of 8.
+DEVICE int segment_length(int count, int segments, int shortest) {
+    return segments > 1 && count > 2 * shortest ? max(shortest, 8 * ceil_div(count, 8 * segments)) : 0;
 }
 
 // Grid (tokens, segments). A row's survivors lie side by side, in order; `origins` are their columns.
 extern "C" __global__ void __launch_bounds__(THREADS, 2)
-top_k_segments(const bf16* scores, int stride, const int* counts, int width, bf16* survivors, int* origins,
-               int survivor_stride) {
+top_k_segments(const bf16* scores, int stride, const int* counts, int width, int shortest, bf16* survivors,
+               int* origins, int survivor_stride) {
     take_turn();
     const i64 token = blockIdx.x;
-    const int count = min(counts[token], width), length = segment_length(count, gridDim.y);
+    const int count = min(counts[token], width), length = segment_length(count, gridDim.y, shortest);
     const int first = blockIdx.y * length, mine = min(length, count - first);
     if (mine <= 0) return;
     scores += token * stride + first;
@@ -225,12 +226,12 @@ top_k_segments(const bf16* scores, int stride, const int* counts, int width, bf1
 
 // A block to a token. It selects from the survivors if the row was cut, and otherwise from the row itself.
 extern "C" __global__ void __launch_bounds__(THREADS, 2)
-top_k(const bf16* scores, int stride, const int* counts, int width, const bf16* survivors, const int* origins,
-      int survivor_stride, int segments, int* picks) {
+top_k(const bf16* scores, int stride, const int* counts, int width, int shortest, const bf16* survivors,
+      const int* origins, int survivor_stride, int segments, int* picks) {
     take_turn();
     const i64 token = blockIdx.x;
     int count = min(counts[token], width);
-    const int length = segment_length(count, segments);
+    const int length = segment_length(count, segments, shortest);
     if (length) count = count / length * K + min(count % length, K);
     const int* best = select_best(length ? survivors + token * survivor_stride : scores + token * stride, count);
     int columns[RESULT_SHARE];

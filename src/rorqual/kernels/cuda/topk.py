@@ -14,6 +14,8 @@ THREADS = 512
 MAX_K = 32768
 MAX_SEGMENTS = 32
 """With more, selecting from the survivors would take longer than selecting from a segment."""
+COLUMNS_A_TOKEN = 512
+"""Many rows fill the card by themselves, so their segments are at least this long for each."""
 BLOCK_SCORES_THREADS = 256
 
 
@@ -29,9 +31,9 @@ def top_k(scores: Tensor, count: Tensor, k: int) -> Tensor:
     picks = count.new_empty(tokens, k)
     if not tokens:
         return picks
-    capacity, segment = round_up(max(4096, k + 2048), THREADS), max(8192, 8 * k)
-    constants = {"K": k, "CAPACITY": capacity, "SEGMENT": segment, "THREADS": THREADS}
-    row, shared = (scores, scores.stride(0), count, width), 4 * capacity
+    capacity, segment = round_up(max(4096, k + 2048), THREADS), max(8192, 8 * k, COLUMNS_A_TOKEN * tokens)
+    constants = {"K": k, "CAPACITY": capacity, "THREADS": THREADS}
+    row, shared = (scores, scores.stride(0), count, width, segment), 4 * capacity
     segments = min(MAX_SEGMENTS, 4 * multiprocessors(scores.device) // tokens, ceil_div(width, segment))
     survivors: tuple[Tensor | None, Tensor | None, int] = None, None, 0
     if segments > 1 and width > 2 * segment:
