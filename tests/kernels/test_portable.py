@@ -91,7 +91,7 @@ def test_a_card_that_passes_the_self_check_gets_the_portable_kernels_and_is_told
     assert launches.keys() >= {"gemv_experts", "gemm", "attend", "index_scores"}
     assert launches.keys() >= {"gemv_latents", "gemv_route", "write_streams"}
     assert (chosen.describe(), chosen.family) == ("portable sm_86 kernels in bfloat16", "portable")
-    assert "only on an H100" in caplog.text and "--numerics exact" in caplog.text
+    assert "only on Hopper" in caplog.text and "--numerics exact" in caplog.text
 
 
 def test_hopper_keeps_its_names_and_has_no_self_check(choose, caplog):

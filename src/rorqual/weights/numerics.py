@@ -94,7 +94,7 @@ def _why_not_portable(config: Config, device: torch.device, card: Target) -> str
         return f"the portable ones failed their self-check on this GPU ({fault})"
     log.warning(
         "This GPU runs the portable kernels for %s. They passed a short self-check just now, but their authors have "
-        "run them only on an H100, not on such a card. `--numerics exact` uses plain PyTorch instead.",
+        "run them only on Hopper, not on such a card. `--numerics exact` uses plain PyTorch instead.",
         card.architecture,
     )
     return None
