@@ -30,7 +30,7 @@ _MARKUP_OPENINGS = (f"\n\n<{_DSML}", f"\n<{_DSML}", f"<{_DSML}")
 _BLOCK_START, _BLOCK_END, _CALL_END = f"<{_DSML} calls>", f"</{_DSML} calls>", f"</{_DSML} invoke>"
 _NAME = r'name="([^"\n]+)"'
 _PARAMETER = re.compile(
-    rf'<{_DSML} parameter {_NAME} string="(true|false)">((?:(?!</?{_DSML}).)*+)</{_DSML} parameter>', re.DOTALL
+    rf'<{_DSML} parameter {_NAME} string="(true|false)">((?>.*?(?=</?{_DSML})))</{_DSML} parameter>', re.DOTALL
 )
 _CALL = re.compile(rf"\s*<{_DSML} invoke {_NAME}>(?:\s*{_PARAMETER.pattern})*\s*{_CALL_END}", re.DOTALL)
 
