@@ -15,7 +15,8 @@ SPLITS = (
 """Applied in turn, each to the pieces that the one before leaves."""
 
 # In `SPLITS`, a space either begins a match or follows white space. So text may be cut before any other space.
-_WORD = re.compile(r"\s*+\S++(?:[^\S ]\s*+\S*+)*|\s++")
+# A repeated group would take memory for each line without such a space.
+_WORD = re.compile(r"(?s)\s*+\S++(?:(?= )|.*?\S(?= )|.*)|\s++")
 _MOST_WORDS = 2**19
 _LONGEST_WORD = 40
 
