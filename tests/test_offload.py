@@ -228,12 +228,20 @@ def test_an_offloaded_decode_step_is_timed_as_it_ends_though_it_is_read_a_step_l
     assert all(step.finished_at < start for step, start in zip(steps, starts[1:], strict=False))
 
 
-@pytest.mark.parametrize("failing", [(rack.Rack, "fill_terms"), (Seats, "rank"), (host.Host, "start_on_request")])
-def test_a_request_that_was_posted_before_a_failure_is_withdrawn(monkeypatch, failing):
+@pytest.mark.parametrize(
+    ("owner", "failing", "tokens"),
+    [
+        (rack.Rack, "fill_terms", 2),
+        (rack.Rack, "fill_terms", 1),
+        (Seats, "rank", 1),
+        (host.Host, "start_on_request", 1),
+    ],
+)
+def test_a_request_that_was_posted_before_a_failure_is_withdrawn(monkeypatch, owner, failing, tokens):
     model = offloaded("copied from RAM", numerics.CPU)
     with monkeypatch.context() as patch, torch.no_grad(), pytest.raises(ZeroDivisionError):
-        patch.setattr(*failing, lambda *_: 1 / 0)
-        model(torch.tensor([IDS[:1]]))
+        patch.setattr(owner, failing, lambda *_: 1 / 0)
+        model(torch.tensor([IDS[:tokens]]))
     assert offload_of(model)._decoding.ready.item() == 0
 
 

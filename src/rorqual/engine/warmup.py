@@ -23,7 +23,7 @@ from rorqual.kernels.rings import Tokens
 
 TURN_TOKENS = 16, 64, 256
 """A product has a kernel for each size of step. Longer prompts take long enough to hide the loading of theirs."""
-_REHEARSED_TOKENS = 16, 32, 64, 128, 256, 384, 512, 1024, 2048, 4096
+_REHEARSED_TOKENS = *TURN_TOKENS, 32, 128, 384, 512, 1024, 2048, 4096
 _RAM_BYTES = 1 << 30
 
 

@@ -32,6 +32,7 @@ def top_k(scores: Tensor, count: Tensor, k: int) -> Tensor:
     if not tokens:
         return picks
     capacity, segment = round_up(max(4096, k + 2048), THREADS), max(8192, 8 * k, COLUMNS_A_TOKEN * tokens)
+    assert segment >= k and segment % 8 == 0
     constants = {"K": k, "CAPACITY": capacity, "THREADS": THREADS}
     row, shared = (scores, scores.stride(0), count, width, segment), 4 * capacity
     segments = min(MAX_SEGMENTS, 4 * multiprocessors(scores.device) // tokens, ceil_div(width, segment))
